@@ -1,0 +1,1 @@
+"""Scene readers, the photo cache, tiles and the demo scene."""

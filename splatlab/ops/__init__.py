@@ -1,0 +1,1 @@
+"""Each CUDA op beside the torch twin that defines it."""

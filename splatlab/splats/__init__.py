@@ -1,0 +1,1 @@
+"""Gaussian splats: parameters, rendering, the training step, densification and export."""

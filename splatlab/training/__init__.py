@@ -1,0 +1,1 @@
+"""Lightning modules, and the callbacks that make up a run."""
