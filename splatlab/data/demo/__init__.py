@@ -1,0 +1,82 @@
+"""The built-in scene: a still life, ray-traced at first use into an ordinary COLMAP folder.
+
+It is not made of Gaussians, and its true poses and colours are known.
+"""
+
+import logging
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+
+from splatlab.data.colmap_writer import write_colmap
+from splatlab.data.demo import capture
+from splatlab.errors import SplatlabError
+from splatlab.files import cache_dir
+from splatlab.geometry.camera import Camera
+
+__all__ = ["DemoOptions", "demo_scene", "true_poses"]
+
+_VERSION = 1  # raise it whenever the same options would give other files
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class DemoOptions:
+    """Both flaws average to zero, and spare the held-out photos: every 8th, from the first."""
+
+    views: int | None = None  # by default 32 on the CPU and 64 on a GPU
+    size: int | None = None  # the photos' side; by default 96 on the CPU and 512 on a GPU
+    exposure: float = 0.0  # deviation of gain in stops; white balance and vignetting vary with it
+    pose_noise: float = 0.0  # deviation on each axis, in radians and in camera distances
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("views", 2, 9999), ("size", 16, 8192)):
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
+                raise SplatlabError(f"The demo's {name} must be {least} to {most}, not {value}.")
+        for name in ("exposure", "pose_noise"):
+            value = getattr(self, name)
+            if not 0 <= value < math.inf:
+                raise SplatlabError(f"The demo's {name} must be zero or more, not {value}.")
+
+
+def demo_scene(options: DemoOptions, on_gpu: bool) -> Path:
+    """The scene's folder in the cache. Parallel jobs wait for the one that builds it."""
+    cameras = _cameras(options, on_gpu)
+    views, size = len(cameras), cameras[0].width
+    flaws = f"exposure{float(options.exposure)}-noise{float(options.pose_noise)}"
+    folder = cache_dir("demo") / f"v{_VERSION}-{views}x{size}-{flaws}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            log.info("Ray-tracing the demo scene: %d photos of %d×%d.", views, size, size)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+                _build(Path(scratch, "scene"), cameras, options, "cuda" if on_gpu else "cpu")
+                Path(scratch, "scene").rename(folder)
+    return folder
+
+
+def true_poses(options: DemoOptions, on_gpu: bool) -> np.ndarray:
+    """Camera-to-world `[V, 4, 4]` without pose noise, in the folder's frame and in name order."""
+    return np.stack([camera.cam_to_world for camera in _cameras(options, on_gpu)])
+
+
+def _cameras(options: DemoOptions, on_gpu: bool) -> list[Camera]:
+    views, size = (64, 512) if on_gpu else (32, 96)
+    return capture.orbit(options.views or views, options.size or size)
+
+
+def _build(folder: Path, cameras: list[Camera], options: DemoOptions, device: str) -> None:
+    (folder / "images").mkdir(parents=True)
+    names = [f"{index:04d}.png" for index in range(len(cameras))]
+    responses = capture.responses(len(cameras), options.exposure)
+    for name, camera, response in zip(names, cameras, responses, strict=True):
+        photo = Image.fromarray(capture.photograph(camera, response, device))
+        photo.save(folder / "images" / name, compress_level=1)
+    stated = capture.misplaced(cameras, options.pose_noise)
+    write_colmap(folder / "sparse" / "0", names, stated, *capture.seed_points(cameras))
