@@ -1,0 +1,184 @@
+"""Exposure correction in training: a bilateral grid for each photo, with its optimizer."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from splatlab.errors import SplatlabError
+from splatlab.geometry.camera import Box
+from splatlab.ops.bilagrid import twins
+from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
+
+Pullback = Callable[[Tensor], Tensor]
+
+_BETA1, _BETA2 = 0.9, 0.999
+_WARMUP_START = 0.01
+
+
+class GridUpdate(Enum):
+    own = "own"  # the step's grids alone, at a cost that ignores the number of photos
+    all = "all"  # every grid at every step, as gsplat's trainer does
+
+
+@dataclass
+class GridConfig:
+    width: int = 16
+    height: int = 16
+    levels: int = 8
+    lr: float = 2e-3
+    warmup_steps: int = 1000
+    final_lr_fraction: float = 0.01
+    tv_weight: float = 10.0
+    update: GridUpdate = GridUpdate.own
+
+    def __post_init__(self) -> None:
+        least = {"width": 2, "height": 2, "levels": 2}
+        for name in (*least, "lr", "warmup_steps", "final_lr_fraction", "tv_weight"):
+            value, bound = getattr(self, name), least.get(name, 0)
+            if not bound <= value < math.inf:
+                raise SplatlabError(
+                    f"The bilateral grid's {name} must be finite and at least {bound}, not {value}."
+                )
+
+
+class GridCorrection:
+    """A step is `begin`, then `apply` and its pullback for each tile, then `update`.
+
+    No autograd graph crosses this interface, and only `update` changes the state.
+    """
+
+    def __init__(
+        self,
+        num_photos: int,
+        config: GridConfig,
+        device: torch.device | str,
+        dtype: torch.dtype,
+        use_cuda: bool,
+    ) -> None:
+        self.config = config
+        grids = twins.identity_grids(num_photos, config.levels, config.height, config.width)
+        grids = grids.to(device, dtype)
+        self._state = AdamState(
+            grids,
+            exp_avg=torch.zeros_like(grids),
+            exp_avg_sq=torch.zeros_like(grids),
+            steps=grids.new_zeros(num_photos, 12),
+            drift=grids.new_zeros(12),
+        )
+        self._slice = _slice_torch
+        self._adam_step = twins.adam_step
+        self._photo_ids: Sequence[int] = ()
+        # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
+        self._gradients: dict[int, Tensor] = {}
+
+    @property
+    def grids(self) -> Tensor:
+        """`[P, 12, L, H, W]`"""
+        return self._state.grids
+
+    def begin(self, photo_ids: Sequence[int]) -> None:
+        """Start a step on these photos, or start it again. Ids may repeat."""
+        grids = self.grids
+        if not photo_ids or not all(0 <= photo < len(grids) for photo in photo_ids):
+            raise SplatlabError(f"A step needs photo ids below {len(grids)}, not {photo_ids}.")
+        self._photo_ids = tuple(photo_ids)
+        if self.config.update is GridUpdate.all:
+            self._gradients = {0: torch.zeros_like(grids)}
+        else:
+            shape = (1, *grids.shape[1:])
+            self._gradients = {photo: grids.new_zeros(shape) for photo in sorted(set(photo_ids))}
+
+    def apply(
+        self, slot: int, rgb: Tensor, box: Box, photo_size: tuple[int, int]
+    ) -> tuple[Tensor, Pullback]:
+        """Correct `rgb` `[h, w, 3]`, the crop `box` of photo `photo_ids[slot]` of (width, height).
+
+        The pullback takes the result's gradient, adds to the grid's and returns that of `rgb`.
+        """
+        width, height = photo_size
+        inside = min(box.x0, box.y0) >= 0 and box.x1 <= width and box.y1 <= height
+        if not inside or rgb.shape != (box.height, box.width, 3):
+            raise SplatlabError(
+                f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
+            )
+        photo = self._photo_ids[slot]
+        if self.config.update is GridUpdate.all:
+            d_grid = self._gradients[0][photo : photo + 1]
+        else:
+            d_grid = self._gradients[photo]
+        window = Window(width, height, box.x0, box.y0)
+        return self._slice(self.grids[photo : photo + 1], d_grid, rgb, window)
+
+    def gradient(self) -> Tensor:
+        """The step's gradient `[P, 12, L, H, W]` so far, with total variation."""
+        total = torch.zeros_like(self.grids)
+        for first, gradient in self._gradients.items():
+            rows = slice(first, first + len(gradient))
+            smoothing = twins.total_variation_gradient(self.grids[rows])
+            total[rows] = gradient + self.config.tv_weight / len(self._gradients) * smoothing
+        return total
+
+    def update(self, step: int, progress: float, skip: Tensor, lr_scale: float = 1.0) -> Tensor:
+        """End the step, and return the weighted mean total variation of the grids it updates.
+
+        `step` counts from 0 and `progress` runs from 0 to 1. Nothing changes if `skip`, a float32
+        `[1]` on the device, is nonzero.
+        """
+        rates = self._rates(step, progress, lr_scale)
+        variation, *others = (
+            self._adam_step(self._state, first, gradient, rates, skip)
+            for first, gradient in self._gradients.items()
+        )
+        self._photo_ids, self._gradients = (), {}
+        return sum(others, variation)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._state._asdict()
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        own = self.state_dict()
+        for name, tensor in own.items():
+            found = tuple(state[name].shape) if name in state else "missing"
+            if found != tuple(tensor.shape):
+                raise SplatlabError(
+                    f"The saved bilateral grids do not fit this run: '{name}' is {found}, "
+                    f"and should be {tuple(tensor.shape)}."
+                )
+        for name, tensor in own.items():
+            tensor.copy_(state[name])
+
+    def _rates(self, step: int, progress: float, lr_scale: float) -> AdamRates:
+        config = self.config
+        warmth = min(step / config.warmup_steps, 1.0) if config.warmup_steps else 1.0
+        lr = config.lr * lr_scale * config.final_lr_fraction**progress
+        lr *= _WARMUP_START + (1 - _WARMUP_START) * warmth
+
+        # A grid is updated once in `interval` steps, so one update stands for that many of dense
+        # Adam. There the moments decay in between, and the zeros that the second one averages in
+        # make a visit move the grid about sqrt(interval) times as far.
+        updated = sum(len(gradient) for gradient in self._gradients.values())
+        interval = len(self.grids) / updated
+        lr *= math.sqrt((1 - _BETA2**interval) / (1 - _BETA2))
+        return AdamRates(
+            lr, interval * math.log(_BETA1), interval * math.log(_BETA2), config.tv_weight / updated
+        )
+
+
+def _slice_torch(
+    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window
+) -> tuple[Tensor, Pullback]:
+    grid, rgb = grid.detach().requires_grad_(), rgb.detach().requires_grad_()
+    index = torch.zeros(1, dtype=torch.long, device=rgb.device)
+    with torch.enable_grad():
+        corrected = twins.slice_grids(grid, rgb[None], index, twins.lattice(rgb[None], window))[0]
+
+    def pullback(d_corrected: Tensor) -> Tensor:
+        d_own, d_rgb = torch.autograd.grad(corrected, (grid, rgb), d_corrected)
+        d_grid.add_(d_own)
+        return d_rgb
+
+    return corrected.detach(), pullback

@@ -1,0 +1,1 @@
+"""Bilateral-grid ops. `twins` defines them, `cuda` launches them, `library` differentiates them."""
