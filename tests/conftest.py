@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.emulator import emulated
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
@@ -15,3 +17,14 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """Keep the tests out of the user's cache."""
     os.environ["SPLATLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """A device on which `Kernel` launches work: the CPU through the emulator, then the GPU."""
+    if request.param == "cuda":
+        yield torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.synchronize()  # so that a fault fails this test and not the next
+    else:
+        with emulated() as device:
+            yield device

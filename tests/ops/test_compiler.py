@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+
+from splatlab.errors import SplatlabError
+from splatlab.files import resource_dir
+from splatlab.ops.compiler import compile_cubin
+from splatlab.ops.signature import SIGNATURE, without_comments
+
+SOURCES = [*sorted(resource_dir("csrc").glob("*.cu")), Path(__file__).with_name("probes.cu")]
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_every_source_compiles(source, arch):
+    cubin = compile_cubin(source, arch)
+    names = [match["name"] for match in SIGNATURE.finditer(without_comments(source.read_text()))]
+    assert cubin.startswith(b"\x7fELF")
+    assert any(f".text.{name}\0".encode() in cubin for name in names)
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPLATLAB_CACHE", str(tmp_path))
+    (tmp_path / "value.cuh").write_text("constexpr int VALUE = 1;")
+    path = tmp_path / "fill.cu"
+    path.write_text(
+        '#include "value.cuh"\nextern "C" __global__ void fill(int* x) { *x = VALUE + EXTRA; }'
+    )
+    return path
+
+
+def test_the_cache_follows_headers_macros_source_and_architecture(source):
+    cubins = [compile_cubin(source, "sm_90", EXTRA=1), compile_cubin(source, "sm_90", EXTRA=2)]
+    cubins.append(compile_cubin(source, "sm_80", EXTRA=2))
+    source.with_name("value.cuh").write_text("constexpr int VALUE = 10;")
+    cubins.append(compile_cubin(source, "sm_80", EXTRA=2))
+    source.write_text(source.read_text().replace("+", "-"))
+    cubins.append(compile_cubin(source, "sm_80", EXTRA=2))
+    assert len(set(cubins)) == 5
+
+
+def test_a_sound_cache_entry_is_reused_and_a_damaged_one_rebuilt(source):
+    cubin = compile_cubin(source, "sm_90", EXTRA=True)
+    (entry,) = (source.parent / "kernels").iterdir()
+    stored, inode = entry.read_bytes(), entry.stat().st_ino
+    assert compile_cubin(source, "sm_90", EXTRA=True) == cubin
+    assert entry.stat().st_ino == inode
+    entry.write_bytes(stored[:200])
+    assert compile_cubin(source, "sm_90", EXTRA=True) == cubin
+    assert entry.read_bytes() == stored
+
+
+def test_an_error_carries_the_compiler_log(source):
+    with pytest.raises(SplatlabError, match=r'fill.cu\(2\).*"EXTRA" is undefined'):
+        compile_cubin(source, "sm_90")
