@@ -1,0 +1,155 @@
+"""Decoded photos, in as much RAM as is allowed, and on disk when that is too little."""
+
+import hashlib
+import logging
+import math
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from splatlab.data.decode import decode
+from splatlab.data.disk_cache import DiskCache
+from splatlab.data.inspections import fingerprint
+from splatlab.data.options import SceneOptions
+from splatlab.data.parallel import map_photos
+from splatlab.data.pixels import Pixels
+from splatlab.data.scene import Photo, Scene
+from splatlab.files import cache_dir
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+_FORMAT = 1  # raise it when decoding or the layout changes
+
+
+class PhotoCache:
+    """`cache[i]` is `scene.photos[i]`, whole, in contiguous CPU tensors that must not be changed.
+
+    Any number of threads may share one cache.
+    """
+
+    def __init__(self, scene: Scene, options: SceneOptions) -> None:
+        self._photos = scene.photos
+        self._sizes = [_byte_size(photo) for photo in scene.photos]
+        self._used = (*scene.train_ids, *scene.test_ids)
+        self._budget = _free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
+        self._held: OrderedDict[int, Pixels] = OrderedDict()  # the longest unused comes first
+        self._held_bytes = 0
+        self._lock = threading.Lock()
+        self._photo_locks = [threading.Lock() for _ in scene.photos]
+        self._disk: DiskCache | None = None
+        self._disk_keys: dict[int, str] = {}
+        needed = sum(self._sizes[i] for i in self._used)
+        if needed > self._budget:
+            self._open_disk(int(options.disk_cache_gib * GIB))
+            log.info(
+                "The photos take %.1f GiB and data.cache_gib allows %.1f. The disk cache takes "
+                "%d of %d; any others are decoded at each use.",
+                *(needed / GIB, self._budget / GIB, len(self._disk_keys), len(self._used)),
+            )
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._held_bytes
+
+    def __getitem__(self, index: int) -> Pixels:
+        with self._photo_locks[index]:  # threads that want one photo decode it once
+            with self._lock:
+                if index in self._held:
+                    self._held.move_to_end(index)
+                    return self._held[index]
+            pixels = self._fetch(index)
+            with self._lock:
+                self._held[index] = pixels
+                self._held_bytes += self._sizes[index]
+                while self._held_bytes > self._budget:
+                    self._held_bytes -= self._sizes[self._held.popitem(last=False)[0]]
+            return pixels
+
+    def warm(self) -> None:
+        """Decode, in parallel, the photos for which RAM or the disk cache has room."""
+        totals = accumulate(self._sizes[i] for i in self._used)
+        in_ram = {i for i, total in zip(self._used, totals, strict=True) if total <= self._budget}
+
+        def prepare(index: int) -> None:
+            if index in in_ram:
+                self[index]
+            elif self._disk is not None and self._disk_keys[index] not in self._disk:
+                self._fetch(index)
+
+        map_photos(prepare, sorted(in_ram | self._disk_keys.keys()), "Decoding photos")
+        if self._disk is not None:
+            self._disk.trim()
+
+    def _open_disk(self, budget: int) -> None:
+        if budget == 0:
+            return
+        keys = {i: _key(self._photos[i]) for i in self._used}
+        try:
+            disk = DiskCache(cache_dir("photos"), budget)
+            admitted = disk.reserve({key: self._sizes[i] for i, key in keys.items()})
+        except OSError as error:
+            log.warning("No disk cache (SPLATLAB_CACHE names its folder): %s", error)
+            return
+        self._disk = disk
+        self._disk_keys = {i: key for i, key in keys.items() if key in admitted}
+
+    def _fetch(self, index: int) -> Pixels:
+        photo = self._photos[index]
+        if self._disk is None or index not in self._disk_keys:
+            return decode(photo.source)
+        key = self._disk_keys[index]
+        if (data := self._disk.read(key, self._sizes[index])) is not None:
+            return _unpack(data, photo)
+        pixels = decode(photo.source)
+        self._disk.write(key, [getattr(pixels, name).numpy() for name in _layout(photo)])
+        return pixels
+
+
+def _layout(photo: Photo) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    """The photo's layers in their order on disk. Floats come first, to be aligned."""
+    source, shape = photo.source, (photo.camera.height, photo.camera.width)
+    layers = [
+        ("depth", shape, "float32", source.depth is not None),
+        ("rgb", (*shape, 3), "uint8", True),
+        ("alpha", shape, "uint8", source.has_alpha),
+        ("mask", shape, "bool", source.has_mask),
+    ]
+    return {name: (shape, np.dtype(kind)) for name, shape, kind, present in layers if present}
+
+
+def _byte_size(photo: Photo) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _layout(photo).values())
+
+
+def _unpack(data: np.ndarray, photo: Photo) -> Pixels:
+    layers, offset = {}, 0
+    for name, (shape, dtype) in _layout(photo).items():
+        layers[name] = torch.from_numpy(np.ndarray(shape, dtype, data.data, offset))
+        offset += layers[name].nbytes
+    return Pixels(**layers)
+
+
+def _key(photo: Photo) -> str:
+    description = (_FORMAT, photo.source, [fingerprint(path) for path in photo.source.files])
+    return hashlib.sha256(ascii(description).encode()).hexdigest()[:32]
+
+
+def _free_ram() -> int:
+    """What the machine has free, or less where a container or a job scheduler sets a limit."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # "max" means no limit
+                free = min(free, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
+    return free

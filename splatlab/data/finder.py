@@ -1,0 +1,134 @@
+"""Find the files that a capture names, though it was made on another system or moved since."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from splatlab.data.readers.capture import shared_folders
+from splatlab.data.readers.text import decode_text
+from splatlab.errors import SplatlabError
+
+READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm"}
+# A capture may name these, while the files that came with it are conversions.
+_ORIGINALS = {".heic", ".heif", ".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf"}
+
+
+class Found(NamedTuple):
+    path: Path
+    name: str  # its path from the folder of photos, which its mask and depth map repeat
+
+
+def stem(name: str) -> str:
+    """`name` without its extension, if that is an image's: "frame.001" has none."""
+    base, dot, extension = name.rpartition(".")
+    return base if dot and f".{extension.lower()}" in READABLE | _ORIGINALS | {".npy"} else name
+
+
+class Finder:
+    """Looks names up in folder listings, each read once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: dict[Path, _Listing] = {}
+
+    def locate(
+        self, names: Sequence[str], folder: str, *, only: bool = False
+    ) -> dict[int, list[Found | None]]:
+        """The files for `names` at each size present: 1 for `folder`, and K for `folder_K`.
+
+        Names may also start from the root, unless `only` is set.
+        Only leading folders that all names share may be dropped, as when they are paths on the
+        machine that made the capture. So `cam0/0.png` is never taken for `cam1/0.png`.
+        """
+        parts = [name.split("/") for name in names]
+        best: dict[int, list[Found | None]] = {}
+        places = self.sized_folders(folder) + ([] if only else [(1, self.root)])
+        for dropped in range(shared_folders(names) + 1):
+            tails = ["/".join(part[dropped:]) for part in parts]
+            for factor, place in places:
+                if factor not in best or not all(best[factor]):
+                    found = [self._found(place, tail, folder) for tail in tails]
+                    if sum(map(bool, found)) > sum(map(bool, best.get(factor, []))):
+                        best[factor] = found
+        return dict(sorted(best.items()))
+
+    def sized_folders(self, folder: str) -> list[tuple[int, Path]]:
+        """`folder` and its reduced copies `folder_K`, the largest first."""
+        place = Path(os.path.normpath(self.root / folder))
+        pattern = re.compile(re.escape(_folded(place.name)) + r"(?:_([1-9][0-9]{0,3}))?")
+        return sorted(
+            (int(match[1] or 1), place.parent / name)
+            for key, names in self._listing(place.parent).folders.items()
+            if (match := pattern.fullmatch(key))
+            for name in names
+        )
+
+    def find(self, folder: Path, name: str) -> Path | None:
+        """The file of that name; failing that, in other letter case, then other extension."""
+        *parents, last = name.split("/")
+        if parents[:1] == [""]:
+            folder = Path("/")
+        for part in filter(None, parents):
+            options = [part] if part == ".." else self._listing(folder).folders.get(_folded(part))
+            if not options:
+                return None
+            folder = folder / _choose(part, options, folder)
+        listing = self._listing(folder)
+        options = listing.files.get(_folded(last)) or listing.images.get(_folded(stem(last)))
+        return folder / _choose(last, options, folder) if options else None
+
+    def find_one(self, candidates: Iterable[tuple[Path, str]], what: str) -> Path | None:
+        """The only one that exists among (folder, name) pairs."""
+        found = sorted({path for pair in candidates if (path := self.find(*pair))})
+        if len(found) > 1:
+            raise SplatlabError(f"{what} could be {found[0]} or {found[1]}. Remove one.")
+        return found[0] if found else None
+
+    def _found(self, place: Path, name: str, folder: str) -> Found | None:
+        path = self.find(place, name)
+        return path and Found(path, name.removeprefix(f"{folder}/"))
+
+    def _listing(self, folder: Path) -> "_Listing":
+        if folder not in self._listings:
+            self._listings[folder] = _Listing(folder)
+        return self._listings[folder]
+
+
+class _Listing:
+    """A folder's entries by folded name, and its images by folded stem."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folders: dict[str, list[str]] = {}
+        self.files: dict[str, list[str]] = {}
+        self.images: dict[str, list[str]] = {}
+        try:
+            entries = list(os.scandir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for entry in entries:
+            key = _folded(entry.name)
+            if entry.is_dir():
+                self.folders.setdefault(key, []).append(entry.name)
+            elif entry.is_file():
+                self.files.setdefault(key, []).append(entry.name)
+                if key[len(stem(key)) :] in READABLE | {".npy"}:
+                    self.images.setdefault(stem(key), []).append(entry.name)
+
+
+def _folded(name: str) -> str:
+    """Equal for names that differ in letter case, or in how their accents are encoded."""
+    if not name.isascii():
+        name = unicodedata.normalize("NFC", decode_text(os.fsencode(name)))
+    return name.casefold()
+
+
+def _choose(wanted: str, options: list[str], folder: Path) -> str:
+    if wanted in options:
+        return wanted
+    if len(options) > 1:
+        first, second = sorted(options)[:2]
+        raise SplatlabError(f"{wanted} could be {folder / first} or {folder / second}. Remove one.")
+    return options[0]

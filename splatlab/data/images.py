@@ -1,0 +1,150 @@
+"""Image files as 8-bit colour, masks and depth, always as stored: EXIF turns nothing here."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from splatlab.data import limits
+from splatlab.errors import SplatlabError
+
+FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
+
+# Pillow's own limit would refuse the photos of a 200 MP phone.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+
+_Turn = Image.Transpose
+TO_UPRIGHT = {
+    2: _Turn.FLIP_LEFT_RIGHT,
+    3: _Turn.ROTATE_180,
+    4: _Turn.FLIP_TOP_BOTTOM,
+    5: _Turn.TRANSPOSE,
+    6: _Turn.ROTATE_270,
+    7: _Turn.TRANSVERSE,
+    8: _Turn.ROTATE_90,
+}
+TO_STORED = TO_UPRIGHT | {6: _Turn.ROTATE_90, 8: _Turn.ROTATE_270}
+
+# What Pillow's and numpy's decoders raise for a damaged file.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, LookupError)
+
+
+class ImageInfo(NamedTuple):
+    width: int
+    height: int
+    orientation: int = 1  # EXIF's; from 5 up, the upright photo has the sides swapped
+    transparent: bool = False  # some pixel is, and not merely that there is an alpha channel
+    samples: str = "color"  # or "integer" or "float", for one channel of 16 bits or more
+
+
+def inspect_image(path: Path) -> ImageInfo:
+    """Decode the whole file, at the least cost, to know that it can be decoded."""
+    if path.suffix.lower() == ".npy":
+        values = _load_npy(path)
+        samples = "float" if values.dtype.kind == "f" else "integer"
+        return ImageInfo(values.shape[1], values.shape[0], samples=samples)
+    with _opened(path) as file:
+        orientation, size = _orientation(file), file.size
+        if file.format == "TIFF" and orientation >= 5:
+            size = size[::-1]
+        file.draft(None, (1, 1))
+        file.load()
+        transparent = file.has_transparency_data and _alpha(file).getextrema()[0] != 255
+        samples = {"I": "integer", "F": "float"}.get(file.mode[0], "color")
+        return ImageInfo(*size, orientation, transparent, samples)
+
+
+def read_color(path: Path, size: tuple[int, int], *, alpha: bool) -> Image.Image:
+    """The photo at `size`. With `alpha` the mode is RGBa, premultiplied, and otherwise RGB."""
+    with _opened(path) as file:
+        reduced = file.draft(None, size)  # JPEG decodes at 1/2, 1/4 or 1/8 for less work
+        image = _eight_bit(_stored(file), "RGBA" if alpha else "RGB")
+        if alpha:
+            image = image.convert("RGBa")
+        # A reduced JPEG is padded to whole pixels; the box is the photo's true extent in it.
+        return image.resize(size, Image.Resampling.BICUBIC, box=reduced[1] if reduced else None)
+
+
+def read_mask(path: Path, *, inverted: bool = False) -> Image.Image:
+    """255 where the file is bright or opaque, and 0 elsewhere. Masks of 0 and 1 work too."""
+    with _opened(path) as file:
+        image = _stored(file)
+        if image.has_transparency_data and _alpha(image).getextrema()[0] != 255:
+            image = _alpha(image)
+        elif image.mode not in ("L", "I", "I;16", "I;16B", "F"):
+            image = image.convert("RGB")
+        values = np.asarray(image)
+    if values.ndim == 3:
+        values = np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2])
+    keep = (values > values.max() / 2) != inverted
+    return Image.fromarray(keep.view(np.uint8) * np.uint8(255))
+
+
+def read_depth(path: Path) -> Image.Image:
+    """The stored values as floats, with 0 for any that is not positive and finite."""
+    if path.suffix.lower() == ".npy":
+        values = _load_npy(path)
+    else:
+        with _opened(path) as file:
+            values = np.asarray(_stored(file))
+    return Image.fromarray(np.where((values > 0) & (values < 1e30), values, 0).astype(np.float32))
+
+
+def _load_npy(path: Path) -> np.ndarray:
+    try:
+        values = np.lib.format.open_memmap(path, mode="r")
+    except (*_DAMAGE, TokenError) as error:
+        raise SplatlabError(f"{path}: cannot be read ({error})") from error
+    if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
+        values = values[..., 0] if values.shape[2] == 1 else values[0]
+    if values.ndim != 2 or values.size == 0 or values.dtype.kind not in "fiu":
+        raise SplatlabError(f"{path}: a depth map needs numbers of shape [H, W]")
+    limits.check_photo_size(values.shape[1], values.shape[0], path)
+    return values.astype(np.float32) if values.dtype == np.float16 else values
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=FORMATS) as file:
+            limits.check_photo_size(*file.size, path)
+            yield file
+    except UnidentifiedImageError as error:
+        raise SplatlabError(f"{path}: is damaged, or is none of {', '.join(FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise SplatlabError(
+            f"{path}: is past the limit of {limits.MAX_PIXELS // 10**6} megapixels"
+        ) from error
+    except (*_DAMAGE, struct.error) as error:
+        raise SplatlabError(f"{path}: cannot be decoded ({error})") from error
+
+
+def _orientation(file: Image.Image) -> int:
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):  # damaged EXIF does not harm the pixels
+        return 1
+    return int(orientation) if orientation in TO_UPRIGHT else 1
+
+
+def _stored(file: Image.Image) -> Image.Image:
+    """Pillow turns a TIFF upright as it loads, unlike every other format."""
+    orientation = _orientation(file) if file.format == "TIFF" else 1
+    file.load()
+    return file.transpose(TO_STORED[orientation]) if orientation != 1 else file
+
+
+def _alpha(image: Image.Image) -> Image.Image:
+    return _eight_bit(image, "RGBA").getchannel("A")
+
+
+def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255 and not scale it
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    return image if image.mode == mode else image.convert(mode)

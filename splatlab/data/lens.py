@@ -1,0 +1,167 @@
+"""Cameras with distortion, and the pinhole views that training takes from them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from splatlab.errors import SplatlabError
+from splatlab.geometry.camera import Box, Camera
+
+# COLMAP's models in the order of their ids, with parameters named by their role: k multiplies and
+# d divides the radius, p is tangential, s is thin prism, and ? marks a model that we cannot use.
+COLMAP_MODELS = {
+    "SIMPLE_PINHOLE": "f cx cy",
+    "PINHOLE": "fx fy cx cy",
+    "SIMPLE_RADIAL": "f cx cy k1",
+    "RADIAL": "f cx cy k1 k2",
+    "OPENCV": "fx fy cx cy k1 k2 p1 p2",
+    "OPENCV_FISHEYE": "fx fy cx cy k1 k2 k3 k4",
+    "FULL_OPENCV": "fx fy cx cy k1 k2 p1 p2 k3 d1 d2 d3",
+    "FOV": "fx fy cx cy ?",
+    "SIMPLE_RADIAL_FISHEYE": "f cx cy k1",
+    "RADIAL_FISHEYE": "f cx cy k1 k2",
+    "THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 p1 p2 k3 k4 sx1 sy1",
+    "RAD_TAN_THIN_PRISM_FISHEYE": "fx fy cx cy k1 k2 k3 k4 k5 k6 p2 p1 sx1 sx2 sy1 sy2",
+    "SIMPLE_DIVISION": "f cx cy ?",
+    "DIVISION": "fx fy cx cy ?",
+    "SIMPLE_FISHEYE": "f cx cy",
+    "FISHEYE": "fx fy cx cy",
+    "EUCM": "fx fy cx cy ? ?",
+    "EQUIRECTANGULAR": "? ?",
+}
+
+
+@dataclass(frozen=True)
+class Lens:
+    """Intrinsics as a capture states them. Pixel coordinates follow `geometry.camera`."""
+
+    model: str
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    terms: tuple[tuple[str, float], ...] = ()  # the distortion terms that are not zero
+
+    @classmethod
+    def from_named(cls, model: str, width: int, height: int, named: Mapping[str, float]) -> Self:
+        """From parameters named as in `COLMAP_MODELS`. Errors leave the place to the caller."""
+        terms = dict(named)
+        if "f" in terms:
+            terms["fx"] = terms["fy"] = terms.pop("f")
+        if not all(abs(value) < 1e12 for value in terms.values()):
+            raise SplatlabError("the camera has a parameter that is not a finite number")
+        fx, fy, cx, cy = (terms.pop(name) for name in ("fx", "fy", "cx", "cy"))
+        if not (0 < width < 2**31 and 0 < height < 2**31):
+            raise SplatlabError(f"the camera's size is {width}×{height}")
+        if min(fx / width, fy / height) < 0.01:  # a view 178° wide: not in pixels, or damaged
+            raise SplatlabError(f"the focal length is {min(fx, fy):g} pixels for {width}×{height}")
+        nonzero = tuple(sorted((name, value) for name, value in terms.items() if value))
+        return cls(model, width, height, fx, fy, cx, cy, nonzero)
+
+    @classmethod
+    def from_colmap(cls, model: str, width: int, height: int, params: Sequence[float]) -> Self:
+        names = COLMAP_MODELS.get(model, "?").split()
+        if "?" in names:
+            raise unsupported_model(model)
+        if len(params) != len(names):
+            raise SplatlabError(f"{model} takes {len(names)} parameters, not {len(params)}")
+        return cls.from_named(model, width, height, dict(zip(names, params, strict=True)))
+
+    @property
+    def distorts(self) -> bool:
+        return bool(self.terms) or "FISHEYE" in self.model
+
+    def resized(self, width: int, height: int) -> Self:
+        sx, sy = width / self.width, height / self.height
+        fx, fy, cx, cy = self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy
+        return replace(self, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
+
+    def undistorted(self, cam_to_world: np.ndarray) -> Camera:
+        """The pinhole camera of the pixels in `valid_box`."""
+        whole = Camera(self.width, self.height, self.fx, self.fy, self.cx, self.cy, cam_to_world)
+        return whole.cropped(valid_box(self))
+
+    def distort(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the photo shows what a pinhole of equal focal length and centre sees at (x, y)."""
+        u, v = (x - self.cx) / self.fx, (y - self.cy) / self.fy
+        if "FISHEYE" in self.model:
+            radius = np.maximum(np.hypot(u, v), 1e-12)
+            shrink = np.arctan(radius) / radius
+            u, v = u * shrink, v * shrink
+        r2 = u * u + v * v
+        radial = (1 + self._series("k", r2)) / (1 + self._series("d", r2))
+        ud, vd = u * radial, v * radial
+        if self.model == "RAD_TAN_THIN_PRISM_FISHEYE":  # its other terms follow the radial ones
+            u, v, r2 = ud, vd, ud * ud + vd * vd
+        p1, p2 = (dict(self.terms).get(name, 0.0) for name in ("p1", "p2"))
+        ud = ud + 2 * p1 * u * v + p2 * (r2 + 2 * u * u) + self._series("sx", r2)
+        vd = vd + 2 * p2 * u * v + p1 * (r2 + 2 * v * v) + self._series("sy", r2)
+        return ud * self.fx + self.cx, vd * self.fy + self.cy
+
+    def _series(self, letter: str, r2: np.ndarray) -> np.ndarray | float:
+        return sum(value * r2 ** int(name[-1]) for name, value in self.terms if name[:-1] == letter)
+
+
+def unsupported_model(model: str) -> SplatlabError:
+    remedy = (
+        "cut the panoramas into perspective views and reconstruct from those"
+        if model == "EQUIRECTANGULAR"
+        else "export undistorted photos with PINHOLE cameras (`colmap image_undistorter` does)"
+    )
+    return SplatlabError(f"the camera model {model[:40]} is not supported; {remedy}")
+
+
+@lru_cache(maxsize=4096)
+def valid_box(lens: Lens) -> Box:
+    """The part of the undistorted frame in which every pixel has a source in the photo."""
+    box = Box(0, 0, lens.width, lens.height)
+    if not lens.distorts:
+        return box
+    with np.errstate(all="ignore"):
+        while 4 * box.width >= lens.width and 4 * box.height >= lens.height:
+            excess = _excess(lens, box)
+            if not excess.any():
+                return box
+            # Part of the way only, since moving one edge relieves its neighbours' corners too.
+            left, top, right, bottom = (math.ceil(pixels / 4) for pixels in excess)
+            box = Box(box.x0 + left, box.y0 + top, box.x1 - right, box.y1 - bottom)
+    raise SplatlabError(f"its {lens.model} camera distorts too much to leave a usable picture")
+
+
+def _excess(lens: Lens, box: Box) -> np.ndarray:
+    """How far the left, top, right and bottom edges of `box` reach outside the photo, in pixels."""
+    xs = np.linspace(box.x0 + 0.5, box.x1 - 0.5, 33)
+    ys = np.linspace(box.y0 + 0.5, box.y1 - 0.5, 33)
+    x, y = lens.distort(xs[None], ys[:, None])
+    beyond = (0.5 - x[:, 0], 0.5 - y[0], x[:, -1] - lens.width + 0.5, y[-1] - lens.height + 0.5)
+    excess = np.array([edge.max() for edge in beyond]) - 1e-3
+
+    # Far from the centre a polynomial turns back, and would show the same pixels twice.
+    dx, dy = np.diff(x, axis=1), np.diff(y, axis=0)
+    shear = np.diff(y, axis=1)[1:] * np.diff(x, axis=0)[:, 1:]
+    sound = (dx[1:] >= 0) & (dy[:, 1:] >= 0) & (dx[1:] * dy[:, 1:] >= shear)
+    folded = ~np.array(
+        [half.all() for half in (sound[:, :16], sound[:16], sound[:, 16:], sound[16:])]
+    )
+    stride = np.array([box.width, box.height] * 2) / 16
+    return np.where(folded | np.isnan(excess), stride, excess.clip(0, stride))
+
+
+@lru_cache(maxsize=2)
+def source_map(lens: Lens) -> np.ndarray:
+    """For each pixel of `valid_box`, its source's array position (x, y): `[H, W, 2]` float32."""
+    box = valid_box(lens)
+    xs = np.arange(box.x0, box.x1, dtype=np.float32) + 0.5
+    ys = np.arange(box.y0, box.y1, dtype=np.float32) + 0.5
+    positions = np.empty((box.height, box.width, 2), np.float32)
+    for top in range(0, box.height, 32):  # in strips, which stay in the processor's cache
+        rows = slice(top, top + 32)
+        positions[rows, :, 0], positions[rows, :, 1] = lens.distort(xs[None], ys[rows, None])
+    positions -= 0.5
+    return positions

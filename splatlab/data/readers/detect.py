@@ -1,0 +1,102 @@
+"""Tell from a folder's content what kind of capture it holds."""
+
+import logging
+import os
+from pathlib import Path
+
+from splatlab.data.messages import listing
+from splatlab.data.readers import colmap
+from splatlab.data.readers.capture import Capture
+from splatlab.data.readers.transforms import read_transforms
+from splatlab.errors import SplatlabError
+
+log = logging.getLogger(__name__)
+
+_EXPORT_HINTS = {
+    (".xml", ".psx", ".psz"): "From Metashape, use File > Export > Export Cameras, as Colmap.",
+    (".csv", ".xmp", ".rcproj", ".rsproj"): "From RealityScan, export the registration as COLMAP.",
+    (".db",): "A COLMAP database holds only matches: run `colmap mapper` on it.",
+}
+
+
+def read_capture(path: Path, choice: str | None = None) -> Capture:
+    """Read the scene at `path`, from the reconstruction `choice` if it has several."""
+    if not path.exists():
+        raise SplatlabError(f"data.path: {path} does not exist.")
+    if path.is_file():
+        if path.suffix.lower() != ".json":
+            raise SplatlabError(f"data.path: {path} is neither a folder nor a JSON file.")
+        return _read_json(path)
+    if choice:
+        chosen = path / Path(choice).expanduser()
+        if not chosen.exists():
+            raise SplatlabError(f"data.reconstruction: {chosen} does not exist.")
+        return _read_json(chosen) if chosen.is_file() else colmap.read_colmap(chosen, path)
+
+    files = {file.name.lower(): file for file in path.iterdir()}
+    json_file = files.get("transforms_train.json") or files.get("transforms.json")
+    # A model's points make the better start. But Nerfstudio's `colmap` folder is only the raw
+    # material of its JSON file, which adds masks, depth and a split.
+    model = _largest_model(path / "sparse") or (path if colmap.is_model(path) else None)
+    if not model and not json_file:
+        model = _largest_model(path / "colmap/sparse")
+    if model:
+        if json_file:
+            log.info("Using %s; data.reconstruction=%s uses that file.", model, json_file.name)
+        return colmap.read_colmap(model, _scene_root(path))
+    if json_file:
+        return _read_json(json_file)
+    raise _no_scene(path, files)
+
+
+def _read_json(path: Path) -> Capture:
+    if path.name.lower() != "transforms_train.json":
+        return read_transforms(path)
+    files = {file.name.lower(): file for file in path.parent.iterdir()}
+    return read_transforms(
+        path, files.get("transforms_test.json") or files.get("transforms_val.json")
+    )
+
+
+def _largest_model(sparse: Path) -> Path | None:
+    """Of `sparse` and its subfolders, the model with the most images."""
+    if not sparse.is_dir():
+        return None
+    models = [folder for folder in (*sorted(sparse.iterdir()), sparse) if colmap.is_model(folder)]
+    if len(models) < 2:
+        return models[0] if models else None
+    try:
+        counts = {model: colmap.count_images(model) for model in models}
+    except SplatlabError as error:
+        raise SplatlabError(f"{error} data.reconstruction=DIR picks another model.") from None
+    largest = max(models, key=counts.__getitem__)
+    log.info(
+        "Using %s, the largest of the models %s. data.reconstruction=DIR picks another.",
+        largest,
+        listing([f"{model.name} ({count} images)" for model, count in counts.items()]),
+    )
+    return largest
+
+
+def _scene_root(path: Path) -> Path:
+    """`path`, or the scene around it, if the user named the model's own folder."""
+    if not colmap.is_model(path) or any(path.glob("images*/")):
+        return path
+    path = Path(os.path.normpath(path))
+    for sparse in (path, path.parent):
+        if sparse.name == "sparse":
+            return sparse.parent.parent if sparse.parent.name == "colmap" else sparse.parent
+    return path
+
+
+def _no_scene(path: Path, files: dict[str, Path]) -> SplatlabError:
+    hints = [
+        hint for endings, hint in _EXPORT_HINTS.items() if any(n.endswith(endings) for n in files)
+    ]
+    patterns = ("*/transforms*.json", "*/cameras.*", "*/*/cameras.*", "*/*/*/cameras.*")
+    if nearby := sorted(str(f.relative_to(path)) for p in patterns for f in path.glob(p)):
+        hints.append(f"Check data.path, or set data.reconstruction: there is {listing(nearby)}.")
+    return SplatlabError(
+        f"{path} holds no transforms.json, and no COLMAP model (cameras and images, .bin or .txt) "
+        f"in itself, sparse, sparse/0 or colmap/sparse/0. {' '.join(hints)}".rstrip()
+    )
