@@ -1,0 +1,46 @@
+"""The `.splat` format of web viewers: 32 bytes a splat, base colour only, no header."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from splatlab.geometry import sh
+from splatlab.geometry.frame import WorldFrame
+from splatlab.splats.formats.common import creating, stored_chunks, to_bytes
+from splatlab.splats.formats.placement import placement_for
+from splatlab.splats.gaussians import Gaussians
+
+_RECORD = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("quat", "u1", 4)])
+_LARGEST_LOG_SCALE = 88  # any larger, and the scale is infinite in float32
+
+log = logging.getLogger(__name__)
+
+
+def write_splat(
+    path: Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
+) -> int:
+    """Returns the count written. The most visible come first, as viewers draw while they load."""
+    if antialiased:
+        log.warning("%s cannot record antialiasing: turn it on in the viewer.", path)
+    placement = placement_for(frame)
+    parts, weights = [], []
+    for chunk in stored_chunks(path, gaussians, frame, placement):
+        parts.append(_records(chunk))
+        weights.append(chunk.log_scales.sum(1) + F.logsigmoid(chunk.logit_opacities))
+    order = torch.cat(weights).argsort(descending=True, stable=True).numpy()
+    with creating(path, placement) as file:
+        file.write(np.concatenate(parts).take(order).data)
+    return len(order)
+
+
+def _records(chunk: Gaussians) -> np.ndarray:
+    rgba = torch.column_stack([0.5 + sh.DC * chunk.sh_dc[:, 0], chunk.logit_opacities.sigmoid()])
+    records = np.empty(chunk.rows, _RECORD)
+    records["mean"] = chunk.means.numpy()
+    records["scale"] = chunk.log_scales.clamp_max(_LARGEST_LOG_SCALE).exp().numpy()
+    records["rgba"] = to_bytes(255 * rgba)
+    records["quat"] = to_bytes(128 * chunk.quats + 128)
+    return records
