@@ -1,0 +1,1 @@
+"""Benchmarks. Importing this package loads nothing heavy."""
