@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class _Pixels(NamedTuple):
     rgb: Tensor  # [1, H, W, 3]
     xy: Tensor | None  # [1, H, W, 2]; None is the regular lattice
-    index: Tensor  # [1], the one grid
+    grid_index: Tensor  # [1], the one grid
     cotangent: Tensor  # like rgb
 
 
@@ -47,8 +47,6 @@ def slice_cases(setting: Setting) -> Iterator[Case]:
         setting.sizes(gpu=_GPU_IMAGES, cpu=_CPU_IMAGES),
         ("photo", "noise"),
     ):
-        if random_xy and content == "noise":
-            continue  # random places already scatter the reads, and the torch twin is slow
         grid = _grids(1, shape, setting.device)
         variants: dict[str, Callable[..., object]] = {}
         if setting.on_gpu:
@@ -68,7 +66,9 @@ def slice_cases(setting: Setting) -> Iterator[Case]:
 
 
 def total_variation_cases(setting: Setting) -> Iterator[Case]:
-    losses = {"cuda": bilagrid.total_variation_loss} if setting.on_gpu else {}
+    losses: dict[str, Callable[[Tensor], Tensor]] = {}
+    if setting.on_gpu:
+        losses["cuda"] = bilagrid.total_variation_loss
     if peer := _peer(setting):
         losses[PEER] = peer.total_variation_loss
     losses["torch"] = twins.total_variation
@@ -84,7 +84,7 @@ def total_variation_cases(setting: Setting) -> Iterator[Case]:
 
 
 def _slice(library: ModuleType, module: nn.Module, pixels: _Pixels) -> tuple[Tensor, ...]:
-    corrected = library.slice(module, pixels.xy, pixels.rgb, pixels.index)["rgb"]
+    corrected = library.slice(module, pixels.xy, pixels.rgb, pixels.grid_index)["rgb"]
     return backward(corrected, pixels.cotangent, *module.parameters(), pixels.rgb)
 
 

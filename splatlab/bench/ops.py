@@ -24,7 +24,7 @@ from splatlab.files import replacing
 # To add an op, list a function that takes a `Setting` and yields each `Case`.
 SUITES = [slice_cases, total_variation_cases, view_direction_cases]
 
-_SECONDS_A_ROW, _QUICK_SECONDS_A_ROW = 0.1, 0.02
+_SECONDS_A_ROW, _QUICK_SECONDS_A_ROW = 0.15, 0.03
 _MOST_PROFILED = 20
 
 _Plan = Sequence[tuple[Case, list[Row]]]
@@ -35,8 +35,8 @@ def run(
 ) -> list[Row]:
     """Write `ops.json` and a plot for each op into `out`, and print a table.
 
-    `only` keeps the rows whose op, case and variant contain all of its words. `quick` keeps one
-    size of each op and takes fewer samples.
+    `only` keeps the rows whose op, case and variant contain all of its words; `not:torch` is a
+    word that excludes. `quick` keeps one size of each op and takes fewer samples.
     """
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
@@ -52,7 +52,7 @@ def run(
     _time_wall(plan, device, seconds)
     if on_gpu:
         for _, part in itertools.groupby(plan, lambda entry: entry[0].op):
-            _time_kernels(list(part), device, seconds / 2)
+            _time_kernels(list(part), device, seconds / 3)
     rows = [row for _, case_rows in plan for row in case_rows]
     compare(rows, on_gpu)
 
@@ -72,7 +72,7 @@ def _plan(setting: Setting, only: str, rate: float) -> _Plan:
         rows = [
             Row(case.op, case.label, variant, floor_ms=case.floor_bytes / rate)
             for variant in case.variants
-            if all(word in f"{case.op} {case.label} {variant}" for word in only.split())
+            if _matches(f"{case.op} {case.label} {variant}", only)
         ]
         if rows:
             plan.append((case, rows))
@@ -80,6 +80,10 @@ def _plan(setting: Setting, only: str, rate: float) -> _Plan:
         ops = ", ".join(dict.fromkeys(case.op for case in cases))
         raise SplatlabError(f"No benchmark matches '{only}'. The ops are {ops}.")
     return plan
+
+
+def _matches(name: str, only: str) -> bool:
+    return all((w.removeprefix("not:") in name) != w.startswith("not:") for w in only.split())
 
 
 def _time_wall(plan: _Plan, device: torch.device, seconds: float) -> None:

@@ -60,7 +60,7 @@ def _ratio(peer: Spread | None, own: Spread | None) -> float | None:
 def _cell(row: Row) -> str:
     if row.wall is None:
         return "failed"
-    text = _pair(row.kernel and row.kernel.median, row.wall.median)
+    text = _pair(row.kernel.median if row.kernel else None, row.wall.median)
     if row.wall_speedup and row.variant != PEER:
         text += f" ({_pair(row.kernel_speedup, row.wall_speedup)}×)"
     if row.floor_share is not None:

@@ -40,10 +40,10 @@ class Activity(NamedTuple):
 
 
 def wall_time(step: Step, device: torch.device, seconds: float) -> Spread:
-    """From an idle device to an idle device; for about `seconds`, and at least twice."""
+    """From an idle device to an idle device; for about `seconds`, and at least once."""
     samples: list[float] = []
     _wait(device)
-    while len(samples) < 2 or (len(samples) < _MOST_REPEATS and sum(samples) < 1e3 * seconds):
+    while len(samples) < _MOST_REPEATS and sum(samples) < 1e3 * seconds:
         start = time.perf_counter()
         step()
         _wait(device)
@@ -66,6 +66,7 @@ def copy_rate(device: torch.device) -> float:
     """The bytes read plus written each millisecond by a copy that overflows the cache."""
     size, copies = (2**29, 8) if device.type == "cuda" else (2**26, 1)
     source, target = torch.ones(2, size // 4, device=device)
+    target.copy_(source)  # warms up
     timing = wall_time(lambda: [target.copy_(source) for _ in range(copies)], device, 0.05)
     return 2 * size * copies / timing.median
 
@@ -104,7 +105,9 @@ class KernelRecorder:
         """For each key, what the device did in each of its steps."""
         # The raw events: `profile.events()` takes seconds to build a tree of them.
         events = self._profile.profiler.kineto_results.events()  # type: ignore[union-attr]
-        on_device = [event for event in events if event.device_type() == DeviceType.CUDA]
+        on_device = [
+            e for e in events if e.device_type() == DeviceType.CUDA and not e.is_hidden_event()
+        ]
         on_device.sort(key=lambda event: event.start_ns())
         timeline = [Activity(event.name(), event.duration_ns() / 1e6) for event in on_device]
         return between_marks(timeline, self._keys)

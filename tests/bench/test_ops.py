@@ -32,7 +32,7 @@ def test_a_quick_run_times_every_op_and_writes_its_files(tmp_path, capsys):
 
 def test_only_selects_by_op_case_and_variant(tmp_path):
     Image.new("L", (9, 7), 90).save(tmp_path / "grey.png")
-    rows = ops.run(tmp_path, tmp_path / "grey.png", "regular 8x8x4 photo torch", quick=True)
+    rows = ops.run(tmp_path, tmp_path / "grey.png", "regular 8x8x4 not:noise torch", quick=True)
     assert [(row.op, row.variant, row.error) for row in rows] == [("slice_regular", "torch", None)]
 
 
@@ -57,7 +57,7 @@ def test_failures_become_rows(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ops, "SUITES", [lambda _: cases])
     bad, good, starved = ops.run(tmp_path, quick=True)
     assert (bad.error, good.error, starved.error) == ("RuntimeError: no luck", None, bad.error)
-    assert good.wall.samples >= 2
+    assert good.wall.median > 0
     assert "sum, bad: RuntimeError: no luck" in capsys.readouterr().out
 
 
