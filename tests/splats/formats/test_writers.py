@@ -9,8 +9,13 @@ import pytest
 import torch
 
 from splatlab.errors import SplatlabError
+from splatlab.geometry import sh
+from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
 from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.ops.blend import blend
+from splatlab.ops.projection import project
+from splatlab.ops.screen import Channels
 from splatlab.splats.formats import common, write_ply, write_splat, write_spz
 from tests.splats.formats.reference import (
     FRAME,
@@ -70,6 +75,28 @@ def test_ply_has_the_inria_layout_in_the_input_frame(tmp_path, degree):
     assert " ".join(vertex.dtype.names[:9]) == "x y z nx ny nz f_dc_0 f_dc_1 f_dc_2"
     assert " ".join(vertex.dtype.names[-8:-3]) == "opacity scale_0 scale_1 scale_2 rot_0"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def render(splats, center):
+    """From a camera that looks along z."""
+    pose = np.eye(4)
+    pose[:3, 3] = center
+    camera = Camera(32, 32, 40.0, 40.0, 16.0, 16.0, pose)
+    shape = (splats.means, splats.quats, splats.log_scales.exp(), splats.logit_opacities.sigmoid())
+    seen = project(*shape, torch.from_numpy(camera.world_to_cam), camera, False, False)
+    coefficients = torch.cat([splats.sh_dc, splats.sh_rest], 1)
+    colors = 0.5 + sh.evaluate(3, splats.means - torch.from_numpy(center), coefficients)
+    columns = [seen.means, seen.conics, seen.opacities, colors, seen.depths, seen.radii]
+    return blend(torch.column_stack(columns), camera.frame, Channels()).rendering.rgb
+
+
+def test_the_ply_seen_from_the_input_camera_matches_the_training_render(tmp_path):
+    gaussians, center = random_gaussians(), np.array([0.1, 0.2, -3])
+    write_ply(tmp_path / "a.ply", gaussians, FRAME)
+    trained = render(gaussians.map(torch.Tensor.double), center)
+    assert trained.std() > 0.05
+    exported = render(read_with_plyfile(tmp_path / "a.ply"), FRAME.to_input(center))
+    assert_close(exported, trained, 1e-4)
 
 
 @needs_splat_transform
