@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box
-from splatlab.ops.bilagrid import twins
+from splatlab.ops.bilagrid import cuda, twins
 from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
 
 Pullback = Callable[[Tensor], Tensor]
@@ -69,8 +69,8 @@ class GridCorrection:
             steps=grids.new_zeros(num_photos, 12),
             drift=grids.new_zeros(12),
         )
-        self._slice = _slice_torch
-        self._adam_step = twins.adam_step
+        self._slice = _slice_cuda if use_cuda else _slice_torch
+        self._adam_step = cuda.adam_step if use_cuda else twins.adam_step
         self._photo_ids: Sequence[int] = ()
         # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
         self._gradients: dict[int, Tensor] = {}
@@ -166,6 +166,19 @@ class GridCorrection:
         return AdamRates(
             lr, interval * math.log(_BETA1), interval * math.log(_BETA2), config.tv_weight / updated
         )
+
+
+def _slice_cuda(
+    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window
+) -> tuple[Tensor, Pullback]:
+    inputs = (grid, rgb.detach().contiguous()[None], None, None, None, window)
+
+    def pullback(d_corrected: Tensor) -> Tensor:
+        if d_corrected.shape != rgb.shape:
+            raise SplatlabError(f"A gradient {d_corrected.shape} does not fit colours {rgb.shape}.")
+        return cuda.slice_backward(*inputs, d_corrected.contiguous(), d_grid)[0]
+
+    return cuda.slice_forward(*inputs)[0], pullback
 
 
 def _slice_torch(

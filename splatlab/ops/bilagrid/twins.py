@@ -57,6 +57,13 @@ def lattice(rgb: Tensor, window: Window, offsets: Tensor | None = None) -> Tenso
     return torch.stack(torch.broadcast_tensors(x, y.mT), dim=-1)
 
 
+def patches_inside(rgb: Tensor, window: Window, offsets: Tensor) -> Tensor:
+    """bool `[B]`: whether each image `[B, h, w, 3]` at `offsets` `[B, 2]` is within the photo."""
+    x, y = offsets.unbind(-1)
+    fits = (x <= window.width - rgb.shape[2]) & (y <= window.height - rgb.shape[1])
+    return fits & (x >= 0) & (y >= 0)
+
+
 def affine_maps(grids: Tensor, rgb: Tensor, index: Tensor, xy: Tensor) -> Tensor:
     """Maps `[B, h, w, 3, 4]` for rgb `[B, h, w, 3]` at xy `[B, h, w, 2]`.
 
@@ -78,7 +85,7 @@ def affine_maps(grids: Tensor, rgb: Tensor, index: Tensor, xy: Tensor) -> Tensor
         nodes = torch.cat([nodes, nodes + 1])
         weights = torch.cat([weights * (1 - fraction), weights * fraction])
     channels = grids.transpose(0, 1).flatten(1)
-    corners = channels.gather(1, nodes.view(1, -1).expand(12, -1)).view(3, 4, *nodes.shape)
+    corners = channels.gather(1, nodes.flatten().expand(12, -1)).view(3, 4, *nodes.shape)
     return (corners * weights).sum(2).permute(2, 3, 4, 0, 1)
 
 

@@ -1,0 +1,283 @@
+// Slicing a bilateral grid at the pixels of an image.
+//
+// A block takes a patch of pixels inside one grid cell, and each of its warps four rows of it.
+// Interpolation in y is the same along a row, so it is done once a row, into a shared table, and
+// the gradient's y weights are applied once a row too. That halves the work for a pixel.
+//
+// The grid's gradient needs no atomics until a block ends. A lane owns one (row, level) pair and
+// keeps its 2 x 12 sums in registers while it walks that row's pixels. The cost is the same for a
+// photo and for noise.
+#include "bilagrid.cuh"
+
+#ifndef LEVELS
+#define LEVELS 8
+#endif
+
+// splatlab/ops/bilagrid/launch.py sizes the launch and its shared memory from the same numbers.
+constexpr int ROWS = 4;  // of a warp
+// The table is [row][level][left, right - left][3] in float4. An odd stride avoids bank conflicts.
+constexpr int LEVEL_STRIDE = 7, ROW_STRIDE = LEVELS * LEVEL_STRIDE;
+constexpr int ITEMS = LEVELS * 12 * 2;  // floats in one of its rows
+// A row's eight lanes share out the levels. With few levels they form teams that split the pixels.
+constexpr int TEAM = LEVELS > 4 ? 8 : LEVELS > 2 ? 4 : 2, TEAMS = 8 / TEAM;
+constexpr int OWN_LEVELS = (LEVELS + TEAM - 1) / TEAM;
+constexpr int STAGE_STRIDE = 32 + TEAMS;  // so that the rows' teams read different banks
+
+// The block's pixels along one axis of the image, all in one cell.
+struct Span {
+    int cell, begin, count;
+    float first, step, scale;
+
+    // How far through the cell the i-th pixel is. The numerator is a whole number, so it is exact.
+    __device__ float fraction(int i) const { return (first + i * step) * scale; }
+    __device__ float pitch() const { return step * scale; }
+};
+
+// The image has `size` pixels from `origin` on, of a photo's `photo`. Each cell that it touches is
+// cut into `parts` spans of `length` pixels.
+__device__ inline Span find_span(unsigned block, unsigned parts, int length, int origin, int size,
+                                 int photo, int nodes) {
+    const unsigned cells = nodes - 1, last = max(photo - 1, 1);
+    const unsigned cell = min(origin * cells / last, cells - 1) + block / parts;
+    const int low = (cell * last + cells - 1) / cells;
+    const int high = cell + 1 == cells ? photo : ((cell + 1) * last + cells - 1) / cells;
+    const int begin = max(low, origin) + block % parts * length;
+    const int count = cell < cells ? min(min(high, origin + size) - begin, length) : 0;
+    return {(int)cell, begin - origin, count, (float)(begin * cells - cell * last), (float)cells,
+            1.f / last};
+}
+
+struct Patch {
+    Span x, y;
+    bool valid;
+    int W, H;
+    long long corner;  // the cell's first node in the grids
+    long long pixel;   // the first pixel of the warp's first row
+    int rows;          // the warp's
+
+    // Item (level, channel, side): where its upper node is in the grids, and it in a table row.
+    __device__ long long node(int item) const {
+        return corner + (item / 2 % 12 * LEVELS + item / 24) * (long long)(H * W) + item % 2;
+    }
+    __device__ static int slot(int item) {
+        return item / 24 * 4 * LEVEL_STRIDE + item % 2 * 12 + item / 2 % 12;
+    }
+};
+
+__device__ inline Patch find_patch(const long long* index, const long long* offsets, int N, int H,
+                                   int W, int h, int w, int photo_h, int photo_w, int y0, int x0,
+                                   int parts_y, int parts_x, int columns) {
+    const int image = blockIdx.z, warp = threadIdx.x / 32;
+    const long long grid = index ? index[image] : image;
+    const long long left = offsets ? offsets[2 * image] : x0;
+    const long long top = offsets ? offsets[2 * image + 1] : y0;
+    Patch p;
+    p.valid = grid >= 0 && grid < N && left >= 0 && left <= photo_w - w && top >= 0 &&
+              top <= photo_h - h;
+    p.x = find_span(blockIdx.x, parts_x, columns, p.valid ? left : 0, w, photo_w, W);
+    p.y = find_span(blockIdx.y, parts_y, blockDim.x / 32 * ROWS, p.valid ? top : 0, h, photo_h, H);
+    p.W = W;
+    p.H = H;
+    p.corner = ((p.valid ? grid : 0) * 12 * LEVELS * H + p.y.cell) * W + p.x.cell;
+    p.pixel = ((long long)image * h + p.y.begin + warp * ROWS) * w + p.x.begin;
+    p.rows = p.y.count - warp * ROWS;
+    return p;
+}
+
+__device__ inline void fill_table(float4* table, const float* grids, const Patch& p) {
+    // Whole warps go round, for the shuffle.
+    for (int first = threadIdx.x / 32 * 32; first < ITEMS; first += blockDim.x) {
+        const int item = first + threadIdx.x % 32;
+        const float* node = grids + p.node(min(item, ITEMS - 1));
+        const float upper = node[0], rise = node[p.W] - upper;
+        float value = p.valid ? upper + p.y.fraction(0) * rise : not_a_number();
+        float slope = p.y.pitch() * rise;
+        const float left_value = __shfl_xor_sync(ALL_LANES, value, 1);
+        const float left_slope = __shfl_xor_sync(ALL_LANES, slope, 1);
+        if (item % 2) value -= left_value, slope -= left_slope;
+        if (item >= ITEMS) continue;
+        float* entry = (float*)table + Patch::slot(item);
+#pragma unroll 1
+        for (int top = 0; top < p.y.count; top += ROWS, value += ROWS * slope)
+#pragma unroll
+            for (int row = 0; row < ROWS; row++)
+                entry[(top + row) * 4 * ROW_STRIDE] = value + row * slope;
+    }
+    __syncthreads();
+}
+
+// Row i of the map, a fraction fx through the cell, from one level's entry in the table.
+__device__ inline float4 map_row(const float4* entry, int i, float fx) {
+    const float4 a = entry[i], b = entry[3 + i];
+    return make_float4(a.x + fx * b.x, a.y + fx * b.y, a.z + fx * b.z, a.w + fx * b.w);
+}
+
+// The lane's pixel in each of the warp's rows, or zeros outside the patch.
+__device__ inline void load_column(float3 (&out)[ROWS], const float* image, const Patch& p, int w,
+                                   int column) {
+    const float* pixel = image + 3 * (p.pixel + column);
+    const int rows = column < p.x.count ? p.rows : 0;
+#pragma unroll
+    for (int row = 0; row < ROWS; row++, pixel += 3 * w)
+        out[row] = row < rows ? load3(pixel) : make_float3(0, 0, 0);
+}
+
+// grids [N, 12, LEVELS, H, W]; rgb and out [B, h, w, 3]. index [B] is null for 0, 1, ..., and
+// offsets [B, 2] is null for (x0, y0).
+extern "C" __global__ void __launch_bounds__(256, 4) lattice_forward(
+    const float* __restrict__ grids, const float* __restrict__ rgb, float* __restrict__ out,
+    const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
+    int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
+    extern __shared__ float4 table[];
+    const Patch p = find_patch(index, offsets, N, H, W, h, w, photo_h, photo_w, y0, x0, parts_y,
+                               parts_x, columns);
+    if (p.x.count <= 0 || p.y.count <= 0) return;
+    const int lane = threadIdx.x % 32;
+    const float4* own_table = table + threadIdx.x / 32 * ROWS * ROW_STRIDE;
+
+    float3 colours[ROWS];
+    load_column(colours, rgb, p, w, lane);
+    fill_table(table, grids, p);
+    if (p.rows <= 0) return;
+
+    for (int start = 0; start < p.x.count; start += 32) {
+        float3 next[ROWS];
+        load_column(next, rgb, p, w, start + 32 + lane);
+        float* target = out + 3 * (p.pixel + start);
+        const float fx = p.x.fraction(start + lane);
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            const float3 c = colours[row];
+            const Place z = locate(grey(c), LEVELS);
+            const float4* low = own_table + row * ROW_STRIDE + z.cell * LEVEL_STRIDE;
+            const float4* high = low + LEVEL_STRIDE;
+            float result[3];
+#pragma unroll
+            for (int i = 0; i < 3; i++) {
+                const float below = apply(map_row(low, i, fx), c);
+                const float above = apply(map_row(high, i, fx), c);
+                result[i] = below + z.fraction * (above - below);
+            }
+            store_colours(target, make_float3(result[0], result[1], result[2]),
+                          row < p.rows ? p.x.count - start : 0);
+            target += 3 * w;
+            colours[row] = next[row];
+        }
+    }
+}
+
+// A staged pixel is (colour, position among the levels) and (gradient, fraction in x).
+__device__ inline void accumulate(float4 (&sums)[6], int level, float4 colour, float4 d) {
+    const float3 c = make_float3(colour.x, colour.y, colour.z);
+    const float weight = __saturatef(1 - fabsf(colour.w - level));
+    const float right = weight * d.w, left = weight - right;
+    add_scaled(sums[0], left * d.x, c);
+    add_scaled(sums[1], left * d.y, c);
+    add_scaled(sums[2], left * d.z, c);
+    add_scaled(sums[3], right * d.x, c);
+    add_scaled(sums[4], right * d.y, c);
+    add_scaled(sums[5], right * d.z, c);
+}
+
+__device__ inline float sum_over_teams(float value) {
+#pragma unroll
+    for (int gap = TEAM; gap < 8; gap *= 2) value += __shfl_xor_sync(ALL_LANES, value, gap);
+    return value;
+}
+
+// Weigh the rows' sums, which have replaced the table, and add them to the cell's corners.
+__device__ inline void flush_table(const float4* table, float* d_grids, const Patch& p) {
+    for (int item = threadIdx.x; item < ITEMS; item += blockDim.x) {
+        const float* entry = (const float*)table + Patch::slot(item);
+        float total = 0, moment = 0;
+#pragma unroll 1
+        for (int top = 0; top < p.y.count; top += ROWS)
+#pragma unroll
+            for (int row = 0; row < ROWS; row++) {  // a row past the patch's end holds zeros
+                const float sum = entry[(top + row) * 4 * ROW_STRIDE];
+                total += sum;
+                moment += ((float)top + row) * sum;
+            }
+        const float lower = p.y.fraction(0) * total + p.y.pitch() * moment, upper = total - lower;
+        float* node = d_grids + p.node(item);
+        if (upper != 0) atomicAdd(node, upper);
+        if (lower != 0) atomicAdd(node + p.W, lower);
+    }
+}
+
+// Writes d_rgb and adds to d_grids.
+extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 4 : 5) lattice_backward(
+    const float* __restrict__ grids, const float* __restrict__ rgb,
+    const float* __restrict__ d_out, float* __restrict__ d_grids, float* __restrict__ d_rgb,
+    const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
+    int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
+    extern __shared__ float4 table[];
+    const Patch p = find_patch(index, offsets, N, H, W, h, w, photo_h, photo_w, y0, x0, parts_y,
+                               parts_x, columns);
+    if (p.x.count <= 0 || p.y.count <= 0) return;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int own_row = lane / 8, team = lane % 8 / TEAM, own_level = lane % TEAM;
+    float4* own_table = table + warp * ROWS * ROW_STRIDE;
+    float4* staged_rgb = table + ROWS * (blockDim.x / 32 * ROW_STRIDE + warp * 2 * STAGE_STRIDE);
+    float4* staged_d = staged_rgb + ROWS * STAGE_STRIDE;
+
+    float3 colours[ROWS], gradients[ROWS];
+    load_column(colours, rgb, p, w, lane);
+    load_column(gradients, d_out, p, w, lane);
+    fill_table(table, grids, p);
+
+    float4 sums[OWN_LEVELS][6] = {};
+    for (int start = 0; start < p.x.count && p.rows > 0; start += 32) {
+        // A lane to a column: the colours' gradient.
+        float* target = d_rgb + 3 * (p.pixel + start);
+        const float fx = p.x.fraction(start + lane);
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            const float3 c = colours[row], d = gradients[row];
+            const Place z = locate(grey(c), LEVELS);
+            staged_rgb[row * STAGE_STRIDE + lane] = make_float4(c.x, c.y, c.z, z.position);
+            staged_d[row * STAGE_STRIDE + lane] = make_float4(d.x, d.y, d.z, fx);
+            const float4* low = own_table + row * ROW_STRIDE + z.cell * LEVEL_STRIDE;
+            const float4* high = low + LEVEL_STRIDE;
+            float3 d_c = make_float3(0, 0, 0);
+            float d_z = 0;
+#pragma unroll
+            for (int i = 0; i < 3; i++)
+                pull_row(map_row(low, i, fx), map_row(high, i, fx), c, z,
+                         i == 0 ? d.x : i == 1 ? d.y : d.z, d_c, d_z);
+            store_colours(target, add_grey(d_c, d_z * z.rate), row < p.rows ? p.x.count - start : 0);
+            target += 3 * w;
+        }
+        load_column(colours, rgb, p, w, start + 32 + lane);
+        load_column(gradients, d_out, p, w, start + 32 + lane);
+        __syncwarp();
+
+        // A lane to a row and level: the grid's gradient, while the next columns arrive.
+        for (int group = 0; group < min(p.x.count - start, 32); group += 8) {
+#pragma unroll
+            for (int i = 0; i < 8; i += TEAMS) {
+                const int pixel = own_row * STAGE_STRIDE + group + i + team;
+                const float4 colour = staged_rgb[pixel], d = staged_d[pixel];
+#pragma unroll
+                for (int k = 0; k < OWN_LEVELS; k++)
+                    accumulate(sums[k], own_level + k * TEAM, colour, d);
+            }
+        }
+        __syncwarp();
+    }
+
+#pragma unroll
+    for (int k = 0; k < OWN_LEVELS; k++) {
+        const int level = own_level + k * TEAM;
+#pragma unroll
+        for (int i = 0; i < 6; i++) {
+            const float4 s = sums[k][i];
+            const float4 sum = make_float4(sum_over_teams(s.x), sum_over_teams(s.y),
+                                           sum_over_teams(s.z), sum_over_teams(s.w));
+            if (team == 0 && level < LEVELS)
+                own_table[own_row * ROW_STRIDE + level * LEVEL_STRIDE + i] = sum;
+        }
+    }
+    __syncthreads();
+    if (p.valid) flush_table(table, d_grids, p);
+}

@@ -1,0 +1,209 @@
+"""The differentiable bilateral-grid ops: kernels for float32 on CUDA, and twins for the rest.
+
+`torch.compile` sees the ops registered as `torch.ops.splatlab.bilagrid_*`. Eager calls reach the
+same code through a plain `autograd.Function`, since the dispatcher costs more than the kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from splatlab.errors import SplatlabError
+from splatlab.ops.bilagrid import cuda, twins
+from splatlab.ops.bilagrid.twins import Window
+
+
+class BilagridError(SplatlabError, ValueError):
+    """Arguments that do not fit. It is a ValueError too, for trainers other than ours."""
+
+
+def slice_grids(
+    grids: Tensor,
+    rgb: Tensor,
+    index: Tensor,
+    xy: Tensor | None,
+    offsets: Tensor | None,
+    photo_width: int,
+    photo_height: int,
+) -> Tensor:
+    """Correct rgb `[B, h, w, 3]` with grids `[N, 12, L, H, W]`, at xy `[B, h, w, 2]`.
+
+    `index` is `[B]` or `[B, h, w]`. With no `xy`, images are crops of a photo of the given size,
+    at (x, y) `offsets` `[B, 2]`, or at its origin. Integers are int64; the rest share one dtype.
+    """
+    arguments = (grids, rgb, index, xy, offsets, photo_width, photo_height)
+    if torch.compiler.is_compiling():
+        return slice_op(*arguments)
+    return _Slice.apply(*arguments) if uses_kernels(grids) else _slice_forward(*arguments)
+
+
+def total_variation(grids: Tensor) -> Tensor:
+    """For `[N, C, ...]`, the mean squared difference of neighbours, added over the later axes."""
+    if grids.dim() != 5 or not uses_kernels(grids):
+        return twins.total_variation(grids)
+    return variation_op(grids) if torch.compiler.is_compiling() else _Variation.apply(grids)
+
+
+def uses_kernels(grids: Tensor) -> bool:
+    return grids.is_cuda and grids.dtype == torch.float32
+
+
+def check_index(index: Tensor, count: int) -> None:
+    """Reads the values, so it is for indices on the CPU."""
+    wrong = index[(index < 0) | (index >= count)]
+    if len(wrong):
+        raise BilagridError(f"The grid index {int(wrong[0])} is not from 0 to {count - 1}.")
+
+
+def _check_slice(
+    grids: Tensor,
+    rgb: Tensor,
+    index: Tensor,
+    xy: Tensor | None,
+    offsets: Tensor | None,
+    window: Window,
+) -> None:
+    shape, pixels = grids.shape, rgb.shape[:-1]
+    if len(shape) != 5 or shape[0] < 1 or shape[1] != 12 or min(shape[2:]) < 2:
+        raise BilagridError(f"Grids must be [N, 12, L, H, W] from 2×2×2 up, not {list(shape)}.")
+    if len(pixels) != 3 or rgb.shape[3] != 3:
+        raise BilagridError(f"rgb must be [B, h, w, 3], not {list(rgb.shape)}.")
+    if index.shape != pixels[:1] and index.shape != pixels:
+        raise BilagridError(f"Indices {list(index.shape)} do not fit rgb {list(rgb.shape)}.")
+    if xy is not None and xy.shape != (*pixels, 2):
+        raise BilagridError(f"xy {list(xy.shape)} does not fit rgb {list(rgb.shape)}.")
+    if offsets is not None and offsets.shape != (pixels[0], 2):
+        raise BilagridError(f"Offsets {list(offsets.shape)} do not fit rgb {list(rgb.shape)}.")
+    if xy is None and (pixels[1] > window.height or pixels[2] > window.width):
+        raise BilagridError(
+            f"A {pixels[2]}×{pixels[1]} patch is larger than its photo of "
+            f"{window.width}×{window.height}."
+        )
+    if index.is_cpu:
+        check_index(index, shape[0])
+        if offsets is not None and not twins.patches_inside(rgb, window, offsets).all():
+            raise BilagridError(f"A patch leaves its photo of {window.width}×{window.height}.")
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _slice_forward(
+    grids: Tensor,
+    rgb: Tensor,
+    index: Tensor,
+    xy: Tensor | None,
+    offsets: Tensor | None,
+    photo_width: int,
+    photo_height: int,
+) -> Tensor:
+    window = Window(photo_width, photo_height)
+    _check_slice(grids, rgb, index, xy, offsets, window)
+    if uses_kernels(grids):
+        grids, rgb, index, xy, offsets = _contiguous(grids, rgb, index, xy, offsets)
+        return cuda.slice_forward(grids, rgb, index, xy, offsets, window)
+    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
+    return twins.slice_grids(grids, rgb, index, xy)
+
+
+def _slice_backward(
+    d_out: Tensor,
+    needs_xy: bool,
+    grids: Tensor,
+    rgb: Tensor,
+    index: Tensor,
+    xy: Tensor | None,
+    offsets: Tensor | None,
+    photo_width: int,
+    photo_height: int,
+) -> list[Tensor]:
+    """The gradients of grids, rgb and, if `needs_xy`, xy."""
+    window = Window(photo_width, photo_height)
+    _check_slice(grids, rgb, index, xy, offsets, window)
+    if d_out.shape != rgb.shape or (needs_xy and xy is None):
+        raise BilagridError("The gradient does not fit the arguments of the slice.")
+    if uses_kernels(grids):
+        grids, rgb, index, xy, offsets, d_out = _contiguous(grids, rgb, index, xy, offsets, d_out)
+        d_grids = torch.zeros_like(grids)
+        d_xy = torch.empty_like(xy) if needs_xy and xy is not None else None
+        d_rgb = cuda.slice_backward(grids, rgb, index, xy, offsets, window, d_out, d_grids, d_xy)
+        return [d_grids, d_rgb] if d_xy is None else [d_grids, d_rgb, d_xy]
+    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
+    pullback = torch.func.vjp(lambda g, c, p: twins.slice_grids(g, c, index, p), grids, rgb, xy)[1]
+    return _contiguous(*pullback(d_out)[: 2 + needs_xy])
+
+
+def _save_slice(ctx: Any, inputs: tuple, output: Tensor | None = None) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.photo_size = inputs[5:]
+
+
+def _pull_slice(ctx: Any, d_out: Tensor, backward: Any = _slice_backward) -> tuple:
+    needs_xy = ctx.needs_input_grad[3]
+    d_grids, d_rgb, *d_xy = backward(d_out, needs_xy, *ctx.saved_tensors, *ctx.photo_size)
+    return d_grids, d_rgb, None, d_xy[0] if needs_xy else None, None, None, None
+
+
+class _Slice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_slice(ctx, inputs)
+        return _slice_forward(*inputs)
+
+    backward = staticmethod(once_differentiable(_pull_slice))
+
+
+slice_op = torch.library.custom_op("splatlab::bilagrid_slice", _slice_forward, mutates_args=())
+slice_backward_op = torch.library.custom_op(
+    "splatlab::bilagrid_slice_backward", _slice_backward, mutates_args=()
+)
+slice_op.register_autograd(
+    lambda ctx, d_out: _pull_slice(ctx, d_out, slice_backward_op), setup_context=_save_slice
+)
+slice_op.register_fake(lambda grids, rgb, *_: rgb.new_empty(rgb.shape))
+slice_backward_op.register_fake(
+    lambda d_out, needs_xy, grids, rgb, index, xy, *_: [
+        tensor.new_empty(tensor.shape) for tensor in (grids, rgb, xy)[: 2 + needs_xy]
+    ]
+)
+
+
+def _variation_forward(grids: Tensor) -> Tensor:
+    if grids.dim() == 5 and grids.numel() and uses_kernels(grids):
+        return cuda.total_variation(grids.contiguous())
+    return twins.total_variation(grids)
+
+
+def _variation_backward(d_total: Tensor, grids: Tensor) -> Tensor:
+    if grids.dim() == 5 and grids.numel() and uses_kernels(grids):
+        return cuda.total_variation_backward(grids.contiguous(), d_total.view(()))
+    return d_total * twins.total_variation_gradient(grids.contiguous())
+
+
+class _Variation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, grids: Tensor) -> Tensor:
+        ctx.save_for_backward(grids)
+        return _variation_forward(grids)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor) -> Tensor:
+        return _variation_backward(d_total, *ctx.saved_tensors)
+
+
+variation_op = torch.library.custom_op(
+    "splatlab::bilagrid_variation", _variation_forward, mutates_args=()
+)
+variation_backward_op = torch.library.custom_op(
+    "splatlab::bilagrid_variation_backward", _variation_backward, mutates_args=()
+)
+variation_op.register_autograd(
+    lambda ctx, d_total: variation_backward_op(d_total, *ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+variation_op.register_fake(lambda grids: grids.new_empty(()))
+variation_backward_op.register_fake(lambda d_total, grids: grids.new_empty(grids.shape))
