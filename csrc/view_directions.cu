@@ -37,7 +37,8 @@ extern "C" __global__ void subtract_centers(const float* __restrict__ points,
     point[k] = first + k * stride < rows ? points[3 * (first + k * stride) + axis] : 0;
   load_cameras(camera_ids, first, stride, rows, cameras, camera);
 #pragma unroll
-  for (int k = 0; k < ROWS; ++k) point[k] -= camera[k] == NO_CAMERA ? 0 : centers[3ll * camera[k] + axis];
+  for (int k = 0; k < ROWS; ++k)
+    point[k] -= camera[k] == NO_CAMERA ? 0 : centers[3ll * camera[k] + axis];
 #pragma unroll
   for (int k = 0; k < ROWS; ++k)
     if (camera[k] != NO_CAMERA) directions[3 * (first + k * stride) + axis] = point[k];

@@ -29,7 +29,8 @@ def view_directions(
     sorted, as gsplat's are.
     """
     if variant is PoseGradient.cuda:
-        return _directions(points, centers, camera_ids)
+        op = _directions if torch.compiler.is_compiling() else _EagerDirections.apply
+        return op(points, centers, camera_ids)
     _check(points, centers, camera_ids, points.dtype)
     if camera_ids.is_cpu and ((camera_ids < 0) | (camera_ids >= len(centers))).any():
         raise SplatlabError(f"camera_ids must be from 0 to {len(centers) - 1}")
@@ -78,19 +79,33 @@ def _blocks(rows: int, threads: int) -> int:
     return -(-rows // (threads * _ROWS_PER_THREAD))
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor | None) -> None:
     _, centers, camera_ids = inputs
     ctx.save_for_backward(camera_ids)
     ctx.cameras = centers.shape[0]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-    if not ctx.needs_input_grad[1]:
-        return grad, None, None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     return grad, _center_gradient(grad, *ctx.saved_tensors, ctx.cameras), None
 
 
-# Registered piece by piece, since `torch.library.custom_op` adds host time to every call.
+class _EagerDirections(torch.autograd.Function):
+    """The registered op without the dispatcher, which takes longer than the kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, points: Tensor, centers: Tensor, camera_ids: Tensor) -> Tensor:
+        _save(ctx, (points, centers, camera_ids), None)
+        return _subtract_centers(points, centers, camera_ids)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        (camera_ids,) = ctx.saved_tensors
+        return grad, _sum_by_camera(grad, camera_ids, ctx.cameras), None
+
+
 _NAME, _BACKWARD_NAME = "splatlab::view_directions", "splatlab::view_directions_backward"
 torch.library.define(_NAME, "(Tensor points, Tensor centers, Tensor camera_ids) -> Tensor")
 torch.library.impl(_NAME, "default", _subtract_centers)

@@ -16,9 +16,9 @@ def packed(rows, cameras, device="cpu", shuffled=False):
     return points.to(device).requires_grad_(), centers.to(device).requires_grad_(), ids.to(device)
 
 
-def check(points, centers, ids, variant):
+def check(points, centers, ids, variant, function=view_directions):
     weights = torch.randn(len(points), 3, device=points.device) + 0.5
-    directions = view_directions(points, centers, ids, variant)
+    directions = function(points, centers, ids, variant)
     grad_points, grad_centers = torch.autograd.grad(directions, (points, centers), weights)
     expected = -torch.zeros_like(centers).double().index_add_(0, ids, weights.double())
     assert torch.equal(directions, points - centers[ids])
@@ -60,6 +60,17 @@ def test_opcheck(kernel_device, rows):
     points, centers, ids = packed(rows, 5, kernel_device)
     torch.library.opcheck(torch.ops.splatlab.view_directions, (points, centers, ids))
     torch.library.opcheck(torch.ops.splatlab.view_directions_backward, (points.detach(), ids, 5))
+
+
+def test_it_compiles_as_one_graph(kernel_device):
+    compiled = torch.compile(view_directions, fullgraph=True, dynamic=True, backend="aot_eager")
+    check(*packed(70, 5, kernel_device), PoseGradient.cuda, compiled)
+
+
+def test_fixed_cameras_leave_the_gradient_to_the_points(kernel_device):
+    points, centers, ids = packed(70, 5, kernel_device)
+    view_directions(points, centers.detach(), ids, PoseGradient.cuda).sum().backward()
+    assert torch.equal(points.grad, torch.ones_like(points))
 
 
 @pytest.mark.parametrize("bad", [-1, 4, 2**31 - 1, 2**32])
