@@ -87,10 +87,5 @@ def _turned(image: Image.Image, layer: Layer) -> Image.Image:
 def _undistorted(image: Image.Image, lens: Lens, interpolation: int) -> np.ndarray:
     if not lens.distorts:
         return np.array(image)
-    return cv2.remap(
-        np.asarray(image),
-        source_map(lens),
-        np.empty(0),
-        interpolation,
-        borderMode=cv2.BORDER_REPLICATE,
-    )
+    x, y = source_map(lens)
+    return cv2.remap(np.asarray(image), x, y, interpolation, borderMode=cv2.BORDER_REPLICATE)

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from splatlab.data.readers.capture import shared_folders
 from splatlab.data.readers.text import decode_text
@@ -16,15 +15,10 @@ READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", 
 _ORIGINALS = {".heic", ".heif", ".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf"}
 
 
-class Found(NamedTuple):
-    path: Path
-    name: str  # its path from the folder of photos, which its mask and depth map repeat
-
-
 def stem(name: str) -> str:
     """`name` without its extension, if that is an image's: "frame.001" has none."""
     base, dot, extension = name.rpartition(".")
-    return base if dot and f".{extension.lower()}" in READABLE | _ORIGINALS | {".npy"} else name
+    return base if dot and f".{extension.lower()}" in READABLE | _ORIGINALS else name
 
 
 class Finder:
@@ -36,7 +30,7 @@ class Finder:
 
     def locate(
         self, names: Sequence[str], folder: str, *, only: bool = False
-    ) -> dict[int, list[Found | None]]:
+    ) -> dict[int, list[Path | None]]:
         """The files for `names` at each size present: 1 for `folder`, and K for `folder_K`.
 
         Names may also start from the root, unless `only` is set.
@@ -44,13 +38,13 @@ class Finder:
         machine that made the capture. So `cam0/0.png` is never taken for `cam1/0.png`.
         """
         parts = [name.split("/") for name in names]
-        best: dict[int, list[Found | None]] = {}
+        best: dict[int, list[Path | None]] = {}
         places = self.sized_folders(folder) + ([] if only else [(1, self.root)])
         for dropped in range(shared_folders(names) + 1):
             tails = ["/".join(part[dropped:]) for part in parts]
             for factor, place in places:
                 if factor not in best or not all(best[factor]):
-                    found = [self._found(place, tail, folder) for tail in tails]
+                    found = [self.find(place, tail) for tail in tails]
                     if sum(map(bool, found)) > sum(map(bool, best.get(factor, []))):
                         best[factor] = found
         return dict(sorted(best.items()))
@@ -80,16 +74,12 @@ class Finder:
         options = listing.files.get(_folded(last)) or listing.images.get(_folded(stem(last)))
         return folder / _choose(last, options, folder) if options else None
 
-    def find_one(self, candidates: Iterable[tuple[Path, str]], what: str) -> Path | None:
-        """The only one that exists among (folder, name) pairs."""
-        found = sorted({path for pair in candidates if (path := self.find(*pair))})
+    def find_one(self, folder: Path, names: Iterable[str], what: str) -> Path | None:
+        """The only one that exists of several names."""
+        found = sorted({path for name in names if (path := self.find(folder, name))})
         if len(found) > 1:
             raise SplatlabError(f"{what} could be {found[0]} or {found[1]}. Remove one.")
         return found[0] if found else None
-
-    def _found(self, place: Path, name: str, folder: str) -> Found | None:
-        path = self.find(place, name)
-        return path and Found(path, name.removeprefix(f"{folder}/"))
 
     def _listing(self, folder: Path) -> "_Listing":
         if folder not in self._listings:
@@ -114,7 +104,7 @@ class _Listing:
                 self.folders.setdefault(key, []).append(entry.name)
             elif entry.is_file():
                 self.files.setdefault(key, []).append(entry.name)
-                if key[len(stem(key)) :] in READABLE | {".npy"}:
+                if key[len(stem(key)) :] in READABLE:
                     self.images.setdefault(stem(key), []).append(entry.name)
 
 

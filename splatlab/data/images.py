@@ -45,10 +45,6 @@ class ImageInfo(NamedTuple):
 
 def inspect_image(path: Path) -> ImageInfo:
     """Decode the whole file, at the least cost, to know that it can be decoded."""
-    if path.suffix.lower() == ".npy":
-        values = _load_npy(path)
-        samples = "float" if values.dtype.kind == "f" else "integer"
-        return ImageInfo(values.shape[1], values.shape[0], samples=samples)
     with _opened(path) as file:
         orientation, size = _orientation(file), file.size
         if file.format == "TIFF" and orientation >= 5:
@@ -58,6 +54,13 @@ def inspect_image(path: Path) -> ImageInfo:
         transparent = file.has_transparency_data and _alpha(file).getextrema()[0] != 255
         samples = {"I": "integer", "F": "float"}.get(file.mode[0], "color")
         return ImageInfo(*size, orientation, transparent, samples)
+
+
+def inspect_array(path: Path) -> ImageInfo:
+    """The same for a depth map in a `.npy` file."""
+    values = _load_npy(path)
+    samples = "float" if values.dtype.kind == "f" else "integer"
+    return ImageInfo(values.shape[1], values.shape[0], samples=samples)
 
 
 def read_color(path: Path, size: tuple[int, int], *, alpha: bool) -> Image.Image:
@@ -98,7 +101,7 @@ def read_depth(path: Path) -> Image.Image:
 
 def _load_npy(path: Path) -> np.ndarray:
     try:
-        values = np.lib.format.open_memmap(path, mode="r")
+        values: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     except (*_DAMAGE, TokenError) as error:
         raise SplatlabError(f"{path}: cannot be read ({error})") from error
     if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):

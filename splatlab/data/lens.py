@@ -8,8 +8,12 @@ from typing import Self
 
 import numpy as np
 
+from splatlab.data import limits
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box, Camera
+
+MAX_GROWTH = 0.25  # of the photo's size, on each side: a fisheye's pinhole view has no end
+_SLACK = 1e-3  # pixels
 
 # COLMAP's models in the order of their ids, with parameters named by their role: k multiplies and
 # d divides the radius, p is tangential, s is thin prism, and ? marks a model that we cannot use.
@@ -117,21 +121,36 @@ def unsupported_model(model: str) -> SplatlabError:
     return SplatlabError(f"the camera model {model[:40]} is not supported; {remedy}")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**16)
 def valid_box(lens: Lens) -> Box:
-    """The part of the undistorted frame in which every pixel has a source in the photo."""
-    box = Box(0, 0, lens.width, lens.height)
+    """The pinhole view's extent, such that every pixel in it has a source in the photo.
+
+    It is in the photo's pixel coordinates, and reaches past the photo for a barrel lens.
+    """
     if not lens.distorts:
-        return box
+        return Box(0, 0, lens.width, lens.height)
     with np.errstate(all="ignore"):
+        (x0, x1), (y0, y1) = _reach(lens, axis=0), _reach(lens, axis=1)
+        box = Box(x0, y0, x1, y1)
         while 4 * box.width >= lens.width and 4 * box.height >= lens.height:
             excess = _excess(lens, box)
             if not excess.any():
                 return box
             # Part of the way only, since moving one edge relieves its neighbours' corners too.
-            left, top, right, bottom = (math.ceil(pixels / 4) for pixels in excess)
+            left, top, right, bottom = (math.ceil(pixels / 3) for pixels in excess)
             box = Box(box.x0 + left, box.y0 + top, box.x1 - right, box.y1 - bottom)
     raise SplatlabError(f"its {lens.model} camera distorts too much to leave a usable picture")
+
+
+def _reach(lens: Lens, axis: int) -> tuple[int, int]:
+    """The pixels that have a source, along the row or column through the principal point."""
+    extent = (lens.width, lens.height)[axis]
+    margin = min(int(MAX_GROWTH * extent), (limits.MAX_SIDE - extent) // 2)
+    along = np.arange(-margin, extent + margin) + 0.5
+    x, y = (along, np.array([lens.cy])) if axis == 0 else (np.array([lens.cx]), along)
+    sources = lens.distort(x, y)[axis]
+    inside = along[(sources > 0.5 - _SLACK) & (sources < extent - 0.5 + _SLACK)]
+    return (math.floor(inside[0]), math.ceil(inside[-1])) if len(inside) else (0, 0)
 
 
 def _excess(lens: Lens, box: Box) -> np.ndarray:
@@ -140,28 +159,27 @@ def _excess(lens: Lens, box: Box) -> np.ndarray:
     ys = np.linspace(box.y0 + 0.5, box.y1 - 0.5, 33)
     x, y = lens.distort(xs[None], ys[:, None])
     beyond = (0.5 - x[:, 0], 0.5 - y[0], x[:, -1] - lens.width + 0.5, y[-1] - lens.height + 0.5)
-    excess = np.array([edge.max() for edge in beyond]) - 1e-3
+    excess = np.array([edge.max() for edge in beyond]) - _SLACK
 
     # Far from the centre a polynomial turns back, and would show the same pixels twice.
     dx, dy = np.diff(x, axis=1), np.diff(y, axis=0)
     shear = np.diff(y, axis=1)[1:] * np.diff(x, axis=0)[:, 1:]
     sound = (dx[1:] >= 0) & (dy[:, 1:] >= 0) & (dx[1:] * dy[:, 1:] >= shear)
-    folded = ~np.array(
-        [half.all() for half in (sound[:, :16], sound[:16], sound[:, 16:], sound[16:])]
-    )
+    halves = (sound[:, :16], sound[:16], sound[:, 16:], sound[16:])
+    folded = ~np.array([half.all() for half in halves])
     stride = np.array([box.width, box.height] * 2) / 16
     return np.where(folded | np.isnan(excess), stride, excess.clip(0, stride))
 
 
 @lru_cache(maxsize=2)
 def source_map(lens: Lens) -> np.ndarray:
-    """For each pixel of `valid_box`, its source's array position (x, y): `[H, W, 2]` float32."""
+    """For each pixel of `valid_box`, its source's array position (x, y): `[2, H, W]` float32."""
     box = valid_box(lens)
     xs = np.arange(box.x0, box.x1, dtype=np.float32) + 0.5
     ys = np.arange(box.y0, box.y1, dtype=np.float32) + 0.5
-    positions = np.empty((box.height, box.width, 2), np.float32)
+    positions = np.empty((2, box.height, box.width), np.float32)
     for top in range(0, box.height, 32):  # in strips, which stay in the processor's cache
         rows = slice(top, top + 32)
-        positions[rows, :, 0], positions[rows, :, 1] = lens.distort(xs[None], ys[rows, None])
+        positions[0, rows], positions[1, rows] = lens.distort(xs[None], ys[rows, None])
     positions -= 0.5
     return positions

@@ -14,11 +14,12 @@ MAX_THREADS = 16  # each holds a few copies of a photo
 
 
 def map_photos(work: Callable[[Item], Result], items: Sequence[Item], label: str) -> list[Result]:
-    """Results in order, with a progress bar if they take more than a moment."""
+    """Results in order, with a progress bar on a terminal if they take more than a moment."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     pool = ThreadPoolExecutor(min(cores or 1, MAX_THREADS))
     try:
         results = pool.map(work, items)
-        return list(tqdm(results, label, len(items), unit="photo", leave=False, delay=1))
+        bar = tqdm(results, label, len(items), unit="photo", leave=False, delay=1, disable=None)
+        return list(bar)
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole queue

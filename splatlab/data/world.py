@@ -66,7 +66,7 @@ def usable_points(points: Points, frame: WorldFrame) -> Points:
     """The finite and distinct points, in order, as float32 in the training frame."""
     with np.errstate(over="ignore", invalid="ignore"):
         xyz = frame.to_training(points.xyz).astype(np.float32)
-    keep = (np.abs(xyz) < FARTHEST_POINT).all(1)
+    keep = np.abs(xyz).max(1) < FARTHEST_POINT
     if not keep.all():
         log.warning("Dropped %s with no finite position.", counted(int((~keep).sum()), "point"))
     order = np.lexsort(xyz.T)

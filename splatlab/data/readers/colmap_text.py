@@ -1,7 +1,10 @@
 """COLMAP's `cameras.txt`, `images.txt` and `points3D.txt`, also as other tools write them."""
 
+import logging
+import re
 from array import array
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,8 @@ from splatlab.data.readers.capture import Points
 from splatlab.data.readers.colmap_records import CameraRecord, ImageRecord
 from splatlab.data.readers.text import read_lines, to_float, to_int
 from splatlab.errors import SplatlabError
+
+log = logging.getLogger(__name__)
 
 
 def read_cameras(path: Path) -> Iterator[CameraRecord]:
@@ -28,21 +33,22 @@ def read_cameras(path: Path) -> Iterator[CameraRecord]:
 
 def read_images(path: Path) -> Iterator[ImageRecord]:
     # An empty POINTS2D line may be blank, doubled or gone, so lines are told apart by content.
-    after_image = False
+    after_image, count = False, 0
     for number, line in _records(path):
         if after_image and _is_keypoints(line):
             after_image = False
             continue
         where, words = f"{path}, line {number}", line.split(maxsplit=9)
         try:
-            if len(words) < 10 or (not after_image and _is_keypoints(line) and "." in words[0]):
+            if len(words) < 10 or not to_float(words[0]).is_integer():
                 raise SplatlabError("expected IMAGE_ID QW QX QY QZ TX TY TZ CAMERA_ID NAME")
             pose, camera_id = [to_float(word) for word in words[1:8]], to_int(words[8])
         except SplatlabError as error:
             raise SplatlabError(f"{where}: {error}.") from None
         name = words[9][1:-1] if words[9][0] == words[9][-1] == '"' else words[9]
         yield ImageRecord(where, pose[:4], pose[4:], camera_id, name)
-        after_image = True
+        after_image, count = True, count + 1
+    _warn_if_short(path, count)
 
 
 def read_points(path: Path) -> Points:
@@ -57,6 +63,7 @@ def read_points(path: Path) -> Points:
         except SplatlabError as error:
             raise SplatlabError(f"{path}, line {number}: {error}.") from None
     table = np.frombuffer(values).reshape(-1, 6)
+    _warn_if_short(path, len(table))
     rgb = np.nan_to_num(table[:, 3:], nan=128).clip(0, 255).round()
     return Points(table[:, :3], rgb.astype(np.uint8))
 
@@ -64,15 +71,24 @@ def read_points(path: Path) -> Points:
 def _records(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
     for number, line in enumerate(read_lines(path), 1):
-        line = line.strip().strip("\x1a\ufeff")
+        line = line.strip("\x1a\ufeff").strip()
         if line and not line.startswith("#"):
             yield number, line
 
 
 def _is_keypoints(line: str) -> bool:
-    """Whether it starts with triples of numbers. An image's line has a name as its tenth word."""
+    """Whether it looks like triples of numbers. An image's line ends in a name."""
     words = line.split(maxsplit=12)[:12]
     try:
+        to_float(line.rsplit(maxsplit=1)[-1])
         return len([to_float(word) for word in words]) % 3 == 0
     except SplatlabError:
         return False
+
+
+def _warn_if_short(path: Path, found: int) -> None:
+    """Only the header's comment can tell of a file that was cut off between two lines."""
+    header = "".join(islice(read_lines(path), 6))
+    stated = re.search(r"# Number of (\w+): (\d{1,18})", header)
+    if stated and int(stated[2]) > found:
+        log.warning("%s announces %s %s, but holds %d.", path, stated[2], stated[1], found)

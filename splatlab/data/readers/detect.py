@@ -7,6 +7,7 @@ from pathlib import Path
 from splatlab.data.messages import listing
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import Capture
+from splatlab.data.readers.text import decode_bytes
 from splatlab.data.readers.transforms import read_transforms
 from splatlab.errors import SplatlabError
 
@@ -45,8 +46,26 @@ def read_capture(path: Path, choice: str | None = None) -> Capture:
             log.info("Using %s; data.reconstruction=%s uses that file.", model, json_file.name)
         return colmap.read_colmap(model, _scene_root(path))
     if json_file:
-        return _read_json(json_file)
+        capture = _read_json(json_file)
+        if not len(capture.points.xyz) and colmap.is_model(path / "colmap/sparse/0"):
+            log.info("%s has no points; data.reconstruction=colmap/sparse/0 may.", json_file)
+        return capture
+    others = sorted(
+        file for name, file in files.items() if name.endswith(".json") and _has_poses(file)
+    )
+    if len(others) > 1:
+        names = listing([file.name for file in others])
+        raise SplatlabError(f"{path} has cameras in {names}. data.reconstruction=FILE picks one.")
+    if others:
+        return _read_json(others[0])
     raise _no_scene(path, files)
+
+
+def _has_poses(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return '"transform_matrix' in decode_bytes(file.read(2**20))
 
 
 def _read_json(path: Path) -> Capture:

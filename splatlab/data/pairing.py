@@ -1,0 +1,130 @@
+"""Pair each listed photo with its files: itself, a reduced copy, its mask and its depth map."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from splatlab.data.finder import Finder, stem
+from splatlab.data.options import SceneOptions
+from splatlab.data.readers.capture import Capture, shared_folders
+from splatlab.errors import SplatlabError
+
+log = logging.getLogger(__name__)
+
+
+class PhotoFiles(NamedTuple):
+    largest: Path
+    factor: int  # K, if `largest` is from `images_K`
+    ready_made: Path | None  # from `images_K` for the K that was asked for
+    mask: Path | None
+    depth: Path | None
+
+
+def pair_files(capture: Capture, options: SceneOptions) -> list[PhotoFiles | str]:
+    """For each shot, its files, or which of them is missing."""
+    finder, shots, folder = Finder(capture.root), capture.shots, options.images or "images"
+    if options.images and not finder.sized_folders(folder):
+        raise SplatlabError(f"data.images: {capture.root / folder} is not a folder.")
+    names = [shot.name for shot in shots]
+    by_factor = finder.locate(names, folder, only=bool(options.images))
+    missing = f"not found in {capture.root}"
+    if not by_factor:
+        return [f"{missing} (data.images=DIR names the photos' folder)"] * len(shots)
+    # One size serves all, so that deleting a photo drops it even if a reduced copy remains.
+    counts = {factor: sum(map(bool, found)) for factor, found in by_factor.items()}
+    factor = min(factor for factor, count in counts.items() if 2 * count > max(counts.values()))
+    photos = by_factor[factor]
+    ready_made = by_factor.get(options.downscale or factor, photos)
+    _check_distinct(capture, photos)
+
+    masks: Sequence[Path | None] = [None] * len(shots)
+    depths = masks
+    if options.masks:
+        masks = _companions(finder, _MASKS, names, photos, [shot.mask for shot in shots])
+    if options.depths:
+        depths = _companions(finder, _DEPTHS, names, photos, [shot.depth for shot in shots])
+
+    results: list[PhotoFiles | str] = []
+    for shot, photo, small, mask, depth in zip(
+        shots, photos, ready_made, masks, depths, strict=True
+    ):
+        if photo is None:
+            results.append(missing)
+        elif options.masks and shot.mask and not mask:
+            results.append(f"its mask_path is {missing} (data.masks=false goes without masks)")
+        elif options.depths and shot.depth and not depth:
+            results.append(f"its depth map is {missing} (data.depths=false goes without depth)")
+        else:
+            results.append(PhotoFiles(photo, factor, small, mask, depth))
+    return results
+
+
+def _check_distinct(capture: Capture, photos: Sequence[Path | None]) -> None:
+    owners: dict[Path, str] = {}
+    for shot, photo in zip(capture.shots, photos, strict=True):
+        if photo and (owner := owners.setdefault(photo, shot.name)) != shot.name:
+            raise SplatlabError(f"{capture.path}: {owner} and {shot.name} both match {photo}.")
+
+
+class _Convention(NamedTuple):
+    """Where tools put a kind of file, and what they call it. Any image extension will do."""
+
+    kind: str
+    apart: Sequence[str]  # in the folder `kind` or `kind`s
+    beside: Sequence[str]  # in the photo's folder
+
+
+_MARKED = ("{name}.png", "{name}.mask.png", "{stem}.mask.png", "{stem}_mask.png")
+_MASKS = _Convention("mask", ("{stem}", *_MARKED), (*_MARKED, "dynamic_mask_{stem}.png"))
+_DEPTHS = _Convention(
+    "depth", ("{stem}", "{stem}.npy", "{name}.png", "{name}.npy", "{stem}_depth.png"), ()
+)
+
+
+def _companions(
+    finder: Finder,
+    convention: _Convention,
+    names: Sequence[str],
+    photos: Sequence[Path | None],
+    given: Sequence[str | None],
+) -> list[Path | None]:
+    """For each photo the file that the capture names, or else the one that convention does."""
+    kind = convention.kind
+    named = _locate_largest(finder, [name for name in given if name], f"{kind}s")
+    folders = [path for name in (f"{kind}s", kind) for _, path in finder.sized_folders(name)]
+    shared = shared_folders(names)
+
+    def by_convention(name: str, photo: Path) -> Path | None:
+        *parents, listed = name.split("/")
+        # The photo's subfolder is repeated, with or without the folders that all photos share.
+        subfolders = {"/".join([*parents[n:], ""]) for n in range(shared + 1)}
+        subfolders = {path for path in subfolders if not path.startswith(("/", "../"))}
+        searches = [(folder, subfolders, convention.apart) for folder in folders]
+        for folder, prefixes, patterns in [*searches, (photo.parent, {""}, convention.beside)]:
+            candidates = {
+                prefix + pattern.format(name=last, stem=stem(last))
+                for prefix in prefixes
+                for pattern in patterns
+                for last in (listed, photo.name)
+            }
+            if found := finder.find_one(folder, candidates, f"The {kind} of {name}"):
+                return found
+        return None
+
+    found: list[Path | None] = []
+    for name, photo, own in zip(names, photos, given, strict=True):
+        path = named.get(own) if own else photo and by_convention(name, photo)
+        found.append(None if path == photo else path)
+    if folders and not any(found) and not named:
+        log.warning("No file in %s is named after a photo, so none is used.", folders[0])
+    return found
+
+
+def _locate_largest(finder: Finder, names: Sequence[str], folder: str) -> dict[str, Path]:
+    return {
+        name: path
+        for paths in reversed(finder.locate(names, folder).values())
+        for name, path in zip(names, paths, strict=True)
+        if path
+    }
