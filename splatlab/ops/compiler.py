@@ -13,6 +13,8 @@ from splatlab.files import cache_dir, replacing, resource_dir
 
 Define = bool | int | float | str
 
+# Without the second, NVRTC 13.0 takes a generic lambda for host code.
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -33,7 +35,7 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_cubin(file: str | Path, arch: str, /, **defines: Define) -> bytes:
     """Machine code of `file` for `arch`, such as "sm_90", from the cache if it is there."""
     source = source_path(file)
-    options = [f"--gpu-architecture={arch}", "--std=c++17", *macro_options(defines)]
+    options = [f"--gpu-architecture={arch}", *_OPTIONS, *macro_options(defines)]
     texts = [(path.name, path.read_bytes()) for path in [source, *_headers(source)]]
     key = hashlib.sha256(repr((texts, options, nvrtc_version())).encode()).hexdigest()[:32]
     cached = cache_dir("kernels") / f"{source.stem}-{arch}-{key}.bin"
