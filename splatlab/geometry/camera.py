@@ -98,3 +98,9 @@ class Poses(NamedTuple):
 
     world_to_cam: Tensor  # [B, 4, 4]
     centers: Tensor  # [B, 3]
+
+    @classmethod
+    def from_cam_to_world(cls, cam_to_world: np.ndarray, like: Tensor) -> "Poses":
+        """From rigid `[B, 4, 4]` matrices, with the dtype and device of `like`."""
+        fields = (np.linalg.inv(cam_to_world), cam_to_world[:, :3, 3])
+        return cls(*(like.new_tensor(np.ascontiguousarray(field)) for field in fields))
