@@ -1,0 +1,71 @@
+"""L1 and SSIM between a rendering and a uint8 photo, both over one background."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from splatlab.geometry.camera import Box
+from splatlab.ops.kernel import Kernel
+from splatlab.ops.screen import Rendering
+from splatlab.ops.ssim import RADIUS, ssim_map, whole_windows
+
+Color = tuple[float, float, float]
+
+_BLOCK_SIDE, _THREADS = 32, 256
+_WINDOWS = Kernel("photometric.cu", "photometric_windows")
+_PIXELS = Kernel("photometric.cu", "photometric_pixels")
+
+
+class Photo(NamedTuple):
+    rgb: Tensor  # [H, W, 3] uint8
+    alpha: Tensor | None  # [H, W] uint8
+    mask: Tensor | None  # [H, W] bool
+    background: Color
+
+
+def composite(rendering: Rendering, photo: Photo) -> tuple[Tensor, Tensor]:
+    """The rendering and the photo over the photo's background, each `[H, W, 3]` in 0..1."""
+    rendered, wanted = rendering.rgb, photo.rgb.to(rendering.rgb.dtype) / 255
+    if photo.alpha is None and not any(photo.background):
+        return rendered, wanted
+    background = wanted.new_tensor(photo.background)
+    if photo.alpha is not None:
+        wanted = torch.lerp(background, wanted, photo.alpha[..., None].to(wanted.dtype) / 255)
+    return rendered + (1 - rendering.alpha[..., None]) * background, wanted
+
+
+def pixel_terms(
+    rendering: Rendering, photo: Photo, l1_weight: float, ssim_weight: float
+) -> tuple[Tensor, Tensor]:
+    """The torch twin: weighted L1 of each pixel, and 1 − SSIM of the window around it, `[H, W]`."""
+    rendered, wanted = composite(rendering, photo)
+    l1 = (rendered - wanted).abs().mean(-1)
+    dissimilarity = 1 - ssim_map(rendered, wanted)
+    if photo.mask is not None:
+        l1, dissimilarity = l1 * photo.mask, dissimilarity * whole_windows(photo.mask)
+    return l1_weight * l1, F.pad(ssim_weight * dissimilarity, (RADIUS,) * 4)
+
+
+def differentiate(
+    rendering: Rendering,
+    photo: Photo,
+    own: Box,
+    l1_weight: float,
+    ssim_weight: float,
+    totals: Tensor,  # [2]
+) -> Rendering:
+    """In CUDA: add the terms of `own` to `totals`; return their gradient, zero outside `own`."""
+    rgb, alpha = rendering.rgb.contiguous(), rendering.alpha.contiguous()
+    height, width = alpha.shape
+    layers = [rgb[..., 0], photo.rgb[..., 0], photo.alpha, photo.mask]
+    if any(layer is not None and layer.shape != alpha.shape for layer in layers):
+        raise ValueError(f"the photo's layers must be {width}×{height}, as the rendering is")
+    blocks = (-(-width // _BLOCK_SIDE), -(-height // _BLOCK_SIDE))
+    slopes = rgb.new_empty(3, 3, height, width)
+    d_rgb, d_alpha = torch.empty_like(rgb), torch.empty_like(alpha)
+    images = (rgb, alpha, photo.rgb, photo.alpha, photo.mask, *photo.background, width, height)
+    _WINDOWS(blocks, _THREADS, *images, *own, ssim_weight / 3, slopes, totals)
+    _PIXELS(blocks, _THREADS, *images, *own, l1_weight / 3, slopes, totals, d_rgb, d_alpha)
+    return Rendering(d_rgb, d_alpha)

@@ -1,0 +1,86 @@
+"""The ways to bin and blend screen splats, a tile at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from splatlab.geometry.camera import Box
+from splatlab.ops import binning, blend, blend_cuda, screen
+from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.splats import gsplat_ops
+
+# Takes one camera's screen splats [M, 12] and its tiles' boxes, and gives a call for each box.
+# What a tile needs is allocated by its call, and freed with the `Blend`.
+Rasterizer = Callable[[Tensor, Sequence[Box], Channels], Sequence[Callable[[], Blend]]]
+
+
+def torch_rasterizer(
+    splats: Tensor, boxes: Sequence[Box], channels: Channels
+) -> list[Callable[[], Blend]]:
+    return [partial(blend.blend, splats, box, channels) for box in boxes]
+
+
+def gsplat_rasterizer(
+    splats: Tensor, boxes: Sequence[Box], channels: Channels
+) -> list[Callable[[], Blend]]:
+    """gsplat's binning and gsplat's blending."""
+
+    def render(box: Box) -> Blend:
+        rows = screen.touching(splats, box)
+        if len(rows) == 0:
+            return _nothing(splats, box, channels)
+        packed = gsplat_ops.pack(splats.index_select(0, rows), box, channels.depth)
+        blended = gsplat_ops.PackedBlend(packed, box)
+
+        def pullback(grad: Rendering, into: Tensor) -> None:
+            grads = blended.differentiate(grad, channels.absgrad)
+            columns = [grads.means, grads.conics, grads.opacities[:, None], grads.colors]
+            if not channels.depth:
+                columns.append(torch.zeros_like(columns[2]))
+            columns.append(grads.means * 0 if grads.abs_means is None else grads.abs_means)
+            into.index_add_(0, rows, torch.cat(columns, 1))
+
+        return Blend(blended.rendering, pullback)
+
+    return [partial(render, box) for box in boxes]
+
+
+def binned_gsplat_rasterizer(
+    splats: Tensor, boxes: Sequence[Box], channels: Channels
+) -> list[Callable[[], Blend]]:
+    """Our binning and gsplat's blending."""
+
+    def render(count: Callable[[], binning.CountedTile]) -> Blend:
+        tile = count()
+        if tile.overlaps == 0:
+            return _nothing(splats, tile.box, channels)
+        bins = binning.sort(splats, tile, packed=True)
+        rows, *fields = binning.pack(splats, tile, channels.depth)
+        blended = gsplat_ops.PackedBlend(gsplat_ops.PackedTile._make([*fields, *bins]), tile.box)
+
+        def pullback(grad: Rendering, into: Tensor) -> None:
+            grads = blended.differentiate(grad, channels.absgrad)
+            binning.add_packed(rows, grads, 3 + channels.depth, into)
+
+        return Blend(blended.rendering, pullback)
+
+    return [partial(render, count) for count in binning.count(splats, boxes)]
+
+
+def cuda_rasterizer(
+    splats: Tensor, boxes: Sequence[Box], channels: Channels
+) -> list[Callable[[], Blend]]:
+    """Our binning and our blending."""
+
+    def render(count: Callable[[], binning.CountedTile]) -> Blend:
+        return blend_cuda.blend(splats, count(), channels)
+
+    return [partial(render, count) for count in binning.count(splats, boxes)]
+
+
+def _nothing(splats: Tensor, box: Box, channels: Channels) -> Blend:
+    alpha = splats.new_zeros(box.height, box.width)
+    rgb = splats.new_zeros(box.height, box.width, 3)
+    return Blend(Rendering(rgb, alpha, alpha if channels.depth else None), lambda grad, into: None)

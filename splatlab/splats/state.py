@@ -1,0 +1,125 @@
+"""Everything that training keeps for each splat."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splatlab.splats.gaussians import Gaussians
+
+log = logging.getLogger(__name__)
+
+_GROUPS = ("params", "exp_avg", "exp_avg_sq")
+_MOMENTS = tuple(f"{group}.{field}" for group in _GROUPS[1:] for field in Gaussians._fields)
+_PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
+_CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move
+
+
+class SplatState:
+    """Parameters, Adam moments and densification statistics.
+
+    They live in buffers with spare rows, so that densification works in place. The attributes
+    are views of the rows in use, and go stale when the count changes: read them afresh.
+    """
+
+    params: Gaussians
+    exp_avg: Gaussians
+    exp_avg_sq: Gaussians
+    stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
+
+    def __init__(
+        self, gaussians: Gaussians, device: torch.device, half_sh_moments: bool = False
+    ) -> None:
+        self.max_rows: int | None = None  # what memory allows
+        self._warned = False
+        self._buffers = {"stats": gaussians.means.new_zeros(gaussians.rows, 2, device=device)}
+        for field, value in gaussians._asdict().items():
+            param = value.contiguous().to(device, copy=True)
+            dtype = torch.bfloat16 if half_sh_moments and field == "sh_rest" else value.dtype
+            self._buffers[f"params.{field}"] = param
+            for group in _GROUPS[1:]:
+                self._buffers[f"{group}.{field}"] = torch.zeros_like(param, dtype=dtype)
+        self._resize(gaussians.rows)
+
+    @property
+    def capacity(self) -> int:
+        return min(len(buffer) for buffer in self._buffers.values())
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(b.shape[1:].numel() * b.element_size() for b in self._buffers.values())
+
+    def reserve(self, capacity: int) -> None:
+        """Grow one buffer at a time, the largest first, which keeps the peak low."""
+        for name in sorted(self._buffers, key=lambda name: -self._buffers[name].nbytes):
+            buffer = self._buffers[name]
+            if len(buffer) < capacity:
+                self._buffers[name] = buffer.new_empty(capacity, *buffer.shape[1:])
+                self._buffers[name][: self.count] = buffer[: self.count]
+                self._resize(self.count)
+
+    def make_room(self, rows: int) -> int:
+        """Prepare to append `rows` splats. Returns how many of them fit in memory."""
+        wanted = self.count + rows
+        allowed = wanted if self.max_rows is None else min(wanted, self.max_rows)
+        try:
+            self.reserve(allowed)
+        except torch.OutOfMemoryError:
+            self.max_rows = allowed = self.capacity
+        if allowed < wanted and rows > 0 and not self._warned:
+            log.warning("No memory for more than %d splats: growth stops there.", allowed)
+            self._warned = True
+        return max(allowed - self.count, 0)
+
+    def append(self, sources: Tensor) -> Tensor:
+        """Add copies of the splats `sources [K]`, with no history. Returns their rows `[K]`."""
+        start = self.count
+        self.reserve(start + len(sources))
+        self._resize(start + len(sources))
+        rows = torch.arange(start, self.count, device=sources.device)
+        self.copy(sources, rows)
+        for name in (*_MOMENTS, "stats"):
+            self._buffers[name][start : self.count] = 0
+        return rows
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """Overwrite the parameters of rows `targets [K]` with those of other rows `sources [K]`."""
+        self._move(_PARAMS, sources, targets)
+
+    def clear_moments(self, rows: Tensor) -> None:
+        for name in _MOMENTS:
+            self._buffers[name].index_fill_(0, rows, 0)
+
+    def remove(self, unwanted: Tensor) -> None:
+        """Drop the splats where `unwanted [N]` is true. The last rows move into the holes."""
+        kept = self.count - int(unwanted.sum())
+        holes = unwanted[:kept].nonzero()[:, 0]
+        self._move(self._buffers, (~unwanted[kept:]).nonzero()[:, 0] + kept, holes)
+        self._resize(kept)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: b[: self.count].to("cpu", copy=True) for name, b in self._buffers.items()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        count = len(saved["stats"])
+        self.reserve(count)
+        for name, buffer in self._buffers.items():
+            buffer[:count] = saved[name].to(buffer.dtype)
+        self._resize(count)
+
+    def _move(self, names: Iterable[str], sources: Tensor, targets: Tensor) -> None:
+        chunks = list(zip(sources.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
+        for name in names:
+            buffer = self._buffers[name]
+            for source, target in chunks:
+                buffer.index_copy_(0, target, buffer.index_select(0, source))
+
+    def _resize(self, count: int) -> None:
+        self.count = count
+        self.stats = self._buffers["stats"][:count]
+        self.params, self.exp_avg, self.exp_avg_sq = (
+            Gaussians(*(self._buffers[f"{group}.{field}"][:count] for field in Gaussians._fields))
+            for group in _GROUPS
+        )

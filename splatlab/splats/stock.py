@@ -1,0 +1,185 @@
+"""The stock backend: gsplat's projection and SH (torch's on a CPU), autograd and torch's Adam."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from splatlab.geometry import sh
+from splatlab.geometry.camera import Camera, Poses
+from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.ops import projection, screen
+from splatlab.ops.projection import Footprints
+from splatlab.ops.view_directions import PoseGradient, view_directions
+from splatlab.splats import gsplat_ops
+from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update
+from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.state import SplatState
+
+
+@dataclass(frozen=True)
+class StockBackend:
+    antialiased: bool = False
+    packed: bool = True
+    pose_variant: PoseGradient = PoseGradient.broadcast
+    parameter_losses: Sequence[ParameterLoss] = ()
+
+    def project(
+        self,
+        gaussians: Gaussians,
+        cameras: Sequence[Camera],
+        poses: Poses,
+        sh_degree: int,
+        pose_gradient: bool,
+    ) -> "StockProjection":
+        leaves = gaussians.map(lambda value: value.detach().requires_grad_())
+        poses = Poses(*(value.detach().requires_grad_(pose_gradient) for value in poses))
+        with torch.enable_grad():
+            ids, outputs = self._project(leaves, cameras, poses, sh_degree)
+        return StockProjection(leaves, poses, ids, outputs, self.parameter_losses)
+
+    @torch.no_grad()
+    def screen_splats(
+        self, gaussians: Gaussians, camera: Camera, poses: Poses, sh_degree: int
+    ) -> Tensor:
+        return self._project(gaussians, [camera], poses, sh_degree)[1][0]
+
+    def _project(
+        self, gaussians: Gaussians, cameras: Sequence[Camera], poses: Poses, sh_degree: int
+    ) -> tuple[list[Tensor | None], list[Tensor]]:
+        project = gsplat_ops.project if gaussians.means.is_cuda else projection.project
+        scales, opacities = gaussians.log_scales.exp(), gaussians.logit_opacities.sigmoid()
+        shapes = (gaussians.means, gaussians.quats, scales, opacities)
+        # One call a camera, since photos may differ in size.
+        views = [
+            project(*shapes, world_to_cam, camera, self.antialiased, self.packed)
+            for camera, world_to_cam in zip(cameras, poses.world_to_cam, strict=True)
+        ]
+        colors = self._shade(gaussians, views, poses.centers, sh_degree)
+        outputs = [
+            torch.cat([v.means, v.conics, v.opacities[:, None], rgb, v.depths[:, None], v.radii], 1)
+            for v, rgb in zip(views, colors, strict=True)
+        ]
+        return [view.ids for view in views], outputs
+
+    def _shade(
+        self, gaussians: Gaussians, views: list[Footprints], centers: Tensor, degree: int
+    ) -> Sequence[Tensor]:
+        evaluate = gsplat_ops.spherical_harmonics if centers.is_cuda else sh.evaluate
+        active = gaussians.sh_rest[:, : sh.basis_count(degree) - 1]
+        coefficients = torch.cat([gaussians.sh_dc, active], 1)
+
+        def shade(directions: Tensor, coefficients: Tensor) -> Tensor:
+            return (evaluate(degree, directions, coefficients) + 0.5).clamp_min(0)
+
+        if not self.packed:
+            return [shade(gaussians.means - center, coefficients) for center in centers]
+        seen = [view.ids for view in views if view.ids is not None]
+        ids = torch.cat(seen)
+        camera_ids = torch.cat([torch.full_like(rows, i) for i, rows in enumerate(seen)])
+        points = gaussians.means.index_select(0, ids)
+        directions = view_directions(points, centers, camera_ids, self.pose_variant)
+        colors = shade(directions, coefficients.index_select(0, ids))
+        return colors.split([len(rows) for rows in seen]) if len(seen) > 1 else [colors]
+
+
+class StockProjection:
+    def __init__(
+        self,
+        leaves: Gaussians,
+        poses: Poses,
+        ids: list[Tensor | None],
+        outputs: list[Tensor],
+        parameter_losses: Sequence[ParameterLoss],
+    ) -> None:
+        self._leaves, self._poses, self._ids, self._outputs = leaves, poses, ids, outputs
+        self._parameter_losses = parameter_losses
+        self.splats = [output.detach() for output in outputs]
+        self.grads = [torch.zeros_like(splats) for splats in self.splats]
+
+    def update(self, state: SplatState, update: Update) -> Poses | None:
+        for screen_grads in self.grads:
+            _zero_non_finite(screen_grads)
+        grads, pose_grads = self._differentiate(update)
+        stats = self._statistics(state, update)
+
+        _adam(state, grads, update)
+        del grads  # what follows needs far less memory than this frees
+        applies = 1 - update.skip
+        if stats is not None:
+            state.stats.addcmul_(stats, applies)
+        if update.noise is not None:
+            state.params.means.addcmul_(position_noise(state.params, update.noise), applies)
+        return pose_grads
+
+    def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:
+        leaves, with_poses = self._leaves, self._poses.centers.requires_grad
+        with torch.enable_grad():
+            penalties = [loss(leaves) for loss in self._parameter_losses]
+            if update.opacity_regularizer and leaves.rows:
+                opacity = leaves.logit_opacities.sigmoid().mean()
+                penalties.append(update.opacity_regularizer * opacity)
+            if update.scale_regularizer and leaves.rows:
+                penalties.append(update.scale_regularizer * leaves.log_scales.exp().mean())
+        for penalty in penalties:
+            update.regularizers.add_(penalty.detach())
+        grads = torch.autograd.grad(
+            [*self._outputs, *penalties],
+            [*leaves, *self._poses] if with_poses else leaves,
+            [*self.grads, *map(torch.ones_like, penalties)],
+            materialize_grads=True,
+        )
+        splat_grads = Gaussians(*grads[: len(leaves)]).map(Tensor.contiguous)
+        # A degenerate covariance can overflow although its screen gradient was finite.
+        for grad in splat_grads if self._parameter_losses else splat_grads[:4]:
+            _zero_non_finite(grad)
+        return splat_grads, Poses(*grads[len(leaves) :]) if with_poses else None
+
+    def _statistics(self, state: SplatState, update: Update) -> Tensor | None:
+        if update.stat_scales is None:
+            return None
+        stats = torch.zeros_like(state.stats)
+        views = zip(self._ids, self.splats, self.grads, update.stat_scales, strict=True)
+        for ids, splats, grads, (x_scale, y_scale) in views:
+            x, y = grads[:, screen.ABS_MEAN if update.absgrad else screen.MEAN].unbind(1)
+            seen = splats[:, screen.RADII.start].sign()
+            rows = torch.stack([torch.hypot(x * x_scale, y * y_scale), seen], 1)
+            if ids is None:
+                stats += rows
+            else:
+                stats.index_add_(0, ids, rows)
+        return stats
+
+
+def position_noise(gaussians: Gaussians, noise: Tensor) -> Tensor:
+    """MCMC's exploration `[N, 3]`: covariance × `noise [N, 3]`, for nearly transparent splats."""
+    rotations = quat_to_matrix(gaussians.quats)
+    local = (rotations * noise[:, :, None]).sum(1) * (2 * gaussians.log_scales).exp()
+    gate = (100 * (0.005 - gaussians.logit_opacities.sigmoid())).sigmoid()
+    return (rotations * local[:, None, :]).sum(2) * gate[:, None]
+
+
+def _zero_non_finite(values: Tensor) -> None:
+    values.nan_to_num_(0, 0, 0)
+
+
+def _adam(state: SplatState, grads: Gaussians, update: Update) -> None:
+    steps = update.skip.new_full((len(grads),), update.number - 1, dtype=torch.float32)
+    tensors = zip(state.params, grads, state.exp_avg, state.exp_avg_sq, strict=True)
+    for group, step, lr in zip(tensors, steps, update.learning_rates, strict=True):
+        param, grad, exp_avg, exp_avg_sq = ([tensor] for tensor in group)
+        if param[0].numel():
+            adam(
+                *(param, grad, exp_avg, exp_avg_sq, [], [step]),
+                fused=True,
+                found_inf=update.skip,
+                lr=lr,
+                beta1=update.betas[0],
+                beta2=update.betas[1],
+                eps=ADAM_EPS,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )

@@ -1,0 +1,1 @@
+"""Densification: where splats are added and removed."""

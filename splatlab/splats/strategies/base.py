@@ -1,0 +1,61 @@
+"""What the densification strategies share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from splatlab.errors import require
+from splatlab.schedule import Schedule
+from splatlab.splats.state import SplatState
+
+
+class StepContext(NamedTuple):
+    step: int  # counts from 0
+    schedule: Schedule
+    scene_scale: float
+    generator: torch.Generator  # on the splats' device, seeded for this step
+
+
+@dataclass
+class Strategy(ABC):
+    """Strategies keep no state of their own, and edit rows only through `SplatState`."""
+
+    max_gaussians: int | None = None
+    refine_start: int = 500
+    refine_stop: int = 15_000
+    refine_every: int = 100
+    min_opacity: float = 0.005
+    init_opacity: float = 0.1
+    init_scale: float = 1.0
+    opacity_regularizer: float = 0.0
+    scale_regularizer: float = 0.0
+
+    def __post_init__(self) -> None:
+        cap = self.max_gaussians
+        require(cap is None or cap >= 1, f"strategy.max_gaussians must be at least 1, not {cap}.")
+        require(self.refine_every >= 1, "strategy.refine_every must be at least 1.")
+        require(0 < self.init_opacity < 1, "strategy.init_opacity must be between 0 and 1.")
+        require(0 < self.min_opacity < 1, "strategy.min_opacity must be between 0 and 1.")
+        require(self.init_scale > 0, "strategy.init_scale must be positive.")
+
+    @property
+    def uses_absgrad(self) -> bool:
+        return False
+
+    def wants_statistics(self, context: StepContext) -> bool:
+        return False
+
+    def noise_scale(self, means_lr: float) -> float:
+        return 0.0
+
+    @abstractmethod
+    def after_step(self, state: SplatState, context: StepContext) -> None: ...
+
+    def refines_at(self, context: StepContext) -> bool:
+        step, stretched = context.step, context.schedule.stretched
+        in_range = stretched(self.refine_start) < step < stretched(self.refine_stop)
+        # Splats made by the last step would never be fitted.
+        is_last = step + 1 == context.schedule.max_steps
+        return in_range and not is_last and step % stretched(self.refine_every) == 0

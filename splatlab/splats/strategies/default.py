@@ -1,0 +1,94 @@
+"""Adaptive density control, from Kerbl et al. 2023, with AbsGS's gradient as an option."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splatlab.errors import require
+from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.splats.state import SplatState
+from splatlab.splats.strategies.base import StepContext, Strategy
+
+_SPLIT_SHRINK = 1.6
+
+
+@dataclass
+class DefaultStrategy(Strategy):
+    """Clone small splats and split large ones where the screen gradient is high; prune."""
+
+    absgrad: bool = False
+    grow_gradient: float | None = None  # by default 0.0002, or 0.0008 with absgrad
+    split_size: float = 0.01  # of the scene's scale
+    prune_size: float = 0.1
+    reset_opacity: bool = True
+    reset_every: int = 3000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.reset_every >= 1, "strategy.reset_every must be at least 1.")
+
+    @property
+    def uses_absgrad(self) -> bool:
+        return self.absgrad
+
+    def wants_statistics(self, context: StepContext) -> bool:
+        return context.step < context.schedule.stretched(self.refine_stop)
+
+    def after_step(self, state: SplatState, context: StepContext) -> None:
+        if not self.wants_statistics(context):
+            return
+        step, reset_every = context.step, context.schedule.stretched(self.reset_every)
+        if self.refines_at(context):
+            self._grow(state, self._candidates(state, context), context)
+            self._prune(state, context, large_too=step > reset_every)
+            state.stats.zero_()
+        recovers = step + reset_every // 3 < context.schedule.max_steps
+        if self.reset_opacity and step > 0 and step % reset_every == 0 and recovers:
+            state.params.logit_opacities.clamp_(max=_logit(min(2 * self.min_opacity, 0.5)))
+            state.exp_avg.logit_opacities.zero_()
+            state.exp_avg_sq.logit_opacities.zero_()
+
+    def allowed_count(self, context: StepContext) -> int | None:
+        return self.max_gaussians
+
+    def _candidates(self, state: SplatState, context: StepContext) -> Tensor:
+        """Rows above the threshold; the highest of them where not all fit."""
+        threshold = self.grow_gradient
+        if threshold is None:
+            threshold = 0.0008 if self.absgrad else 0.0002
+        gradients = state.stats[:, 0] / state.stats[:, 1].clamp_min(1)
+        rows = (gradients > threshold).nonzero()[:, 0]
+        allowed = self.allowed_count(context)
+        wanted = len(rows) if allowed is None else min(len(rows), max(allowed - state.count, 0))
+        granted = state.make_room(wanted)
+        if granted < len(rows):
+            rows = rows[gradients[rows].topk(granted).indices].sort().values
+        return rows
+
+    def _grow(self, state: SplatState, rows: Tensor, context: StepContext) -> None:
+        large = _log_sizes(state)[rows] > math.log(self.split_size * context.scene_scale)
+        copies = state.append(rows)
+        halves = torch.cat([rows[large], copies[large]])
+        params = state.params
+        scales = params.log_scales[halves].exp()
+        offsets = scales * torch.empty_like(scales).normal_(generator=context.generator)
+        params.means[halves] += (quat_to_matrix(params.quats[halves]) * offsets[:, None]).sum(2)
+        params.log_scales[halves] -= math.log(_SPLIT_SHRINK)
+        state.clear_moments(halves)
+
+    def _prune(self, state: SplatState, context: StepContext, large_too: bool) -> None:
+        unwanted = state.params.logit_opacities < _logit(self.min_opacity)
+        if large_too:
+            unwanted |= _log_sizes(state) > math.log(self.prune_size * context.scene_scale)
+        if not unwanted.all():  # nothing could grow back from no splats
+            state.remove(unwanted)
+
+
+def _log_sizes(state: SplatState) -> Tensor:
+    return state.params.log_scales.amax(1)
+
+
+def _logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
