@@ -1,0 +1,203 @@
+// L1 + SSIM of a rendering against a uint8 photo, with the gradient. Twin: ops/photometric.py.
+//
+// A block takes 32x32 pixels, and a thread four of them in a column. `photometric_windows` finds
+// each window's SSIM and its slopes in the window's three sums; `photometric_pixels` blurs the
+// slopes back onto the pixels.
+#include "warp.cuh"
+
+constexpr int SIDE = 32, THREADS = 256, RUN = 4;
+constexpr int RADIUS = 5, TAPS = 2 * RADIUS + 1, PADDED = SIDE + 2 * RADIUS;
+constexpr float C1 = 0.01f * 0.01f, C2 = 0.03f * 0.03f;
+
+// The odd row lengths keep both passes free of bank conflicts.
+using Patch = float[PADDED][PADDED + 1];
+using Rows = float[PADDED][SIDE + 1];
+
+struct Images {
+    const float *rgb, *alpha;
+    const unsigned char *photo, *photo_alpha;
+    float background[3];
+
+    // The rendering and the photo, each over the background.
+    __device__ float2 at(long long pixel, int channel) const {
+        const float behind = background[channel];
+        float rendered = rgb[3 * pixel + channel];
+        float wanted = photo[3 * pixel + channel] * (1.f / 255.f);
+        if (behind != 0.f) rendered += (1.f - alpha[pixel]) * behind;
+        if (photo_alpha) wanted = behind + (wanted - behind) * (photo_alpha[pixel] * (1.f / 255.f));
+        return make_float2(rendered, wanted);
+    }
+};
+
+// Calls visit(row, column, pixel) for the block's padded patch; pixel is -1 outside the image.
+template <class Visit>
+__device__ __forceinline__ void for_patch(int width, int height, Visit visit) {
+#pragma unroll
+    for (int first = 0; first < PADDED * PADDED; first += THREADS) {
+        const int i = first + threadIdx.x, row = i / PADDED, column = i % PADDED;
+        const int x = blockIdx.x * SIDE - RADIUS + column, y = blockIdx.y * SIDE - RADIUS + row;
+        const bool inside = x >= 0 && x < width && y >= 0 && y < height;
+        if (row < PADDED) visit(row, column, inside ? (long long)y * width + x : -1);
+    }
+}
+
+// RUN neighbouring outputs of the Gaussian filter; read(i, values) gives the N planes' ith input.
+template <int N, class Read>
+__device__ __forceinline__ void filter(Read read, float (&sums)[RUN][N]) {
+    constexpr float weights[TAPS] = {
+        0.00102838008f, 0.00759875814f, 0.0360007721f, 0.10936069f,    0.213005538f,  0.266011725f,
+        0.213005538f,   0.10936069f,    0.0360007721f, 0.00759875814f, 0.00102838008f};
+#pragma unroll
+    for (int i = 0; i < RUN + TAPS - 1; ++i) {
+        float values[N];
+        read(i, values);
+#pragma unroll
+        for (int out = 0; out < RUN; ++out) {
+#pragma unroll
+            for (int n = 0; n < N; ++n) {
+                if (i == out) sums[out][n] = 0.f;
+                if (i >= out && i - out < TAPS) sums[out][n] += weights[i - out] * values[n];
+            }
+        }
+    }
+}
+
+// Blurs N planes, which read(row, column, values) takes from the patch, at this thread's pixels.
+template <int N, class Read>
+__device__ __forceinline__ void blur(Read read, Rows* rows, float (&sums)[RUN][N]) {
+    __syncthreads();
+    for (int item = threadIdx.x; item < PADDED * (SIDE / RUN); item += THREADS) {
+        const int row = item % PADDED, column = item / PADDED * RUN;
+        filter<N>([&](int i, float* values) { read(row, column + i, values); }, sums);
+#pragma unroll
+        for (int i = 0; i < RUN * N; ++i) rows[i % N][row][column + i / N] = sums[i / N][i % N];
+    }
+    __syncthreads();
+    const int column = threadIdx.x % SIDE, row = threadIdx.x / SIDE * RUN;
+    filter<N>(
+        [&](int i, float* values) {
+#pragma unroll
+            for (int n = 0; n < N; ++n) values[n] = rows[n][row + i][column];
+        },
+        sums);
+}
+
+__device__ __forceinline__ void add_block_sum(float value, float* total) {
+    __shared__ float partial[THREADS / 32];
+    value = warp_sum(value);
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    value = warp_sum(threadIdx.x < THREADS / 32 ? partial[threadIdx.x] : 0.f);
+    if (threadIdx.x == 0) atomicAdd(total, value);
+}
+
+// slopes: [channel, 3, height, width]
+extern "C" __global__ void __launch_bounds__(THREADS) photometric_windows(
+    const float* rgb, const float* alpha, const unsigned char* photo,
+    const unsigned char* photo_alpha, const bool* mask, float red, float green, float blue,
+    int width, int height, int own_x0, int own_y0, int own_x1, int own_y1, float weight,
+    float* slopes, float* totals) {
+    __shared__ Patch patch[2];
+    __shared__ Rows rows[4];
+    const Images images = {rgb, alpha, photo, photo_alpha, {red, green, blue}};
+    const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
+    const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
+    const long long plane = (long long)width * height;
+
+    float masked[RUN][1] = {};
+    if (mask) {
+        for_patch(width, height, [&](int row, int column, long long pixel) {
+            patch[0][row][column] = pixel >= 0 && !mask[pixel];
+        });
+        blur<1>([&](int row, int column, float* v) { v[0] = patch[0][row][column]; }, rows, masked);
+    }
+
+    float loss = 0.f;
+#pragma unroll
+    for (int channel = 0; channel < 3; ++channel) {
+        for_patch(width, height, [&](int row, int column, long long pixel) {
+            const float2 pair = pixel >= 0 ? images.at(pixel, channel) : make_float2(0.f, 0.f);
+            patch[0][row][column] = pair.x;
+            patch[1][row][column] = pair.y;
+        });
+        float sums[RUN][4];
+        blur<4>(
+            [&](int row, int column, float* v) {
+                const float a = patch[0][row][column], b = patch[1][row][column];
+                v[0] = a, v[1] = b, v[2] = a * a + b * b, v[3] = a * b;
+            },
+            rows, sums);
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const int y = top + i;
+            if (x >= width || y >= height) continue;
+            const bool whole = x >= RADIUS && x < width - RADIUS && y >= RADIUS &&
+                               y < height - RADIUS && masked[i][0] == 0.f;
+            const float a = sums[i][0], b = sums[i][1], squares = a * a + b * b;
+            const float luminance = 2.f * a * b + C1, structure = 2.f * (sums[i][3] - a * b) + C2;
+            const float per_luminance = __fdividef(1.f, squares + C1);
+            const float per_structure = __fdividef(1.f, sums[i][2] - squares + C2);
+            const float scale = per_luminance * per_structure, ssim = luminance * structure * scale;
+            const float by_mean = 2.f * (b * (structure - luminance) * scale -
+                                         a * ssim * (per_luminance - per_structure));
+            float* out = slopes + 3 * channel * plane + (long long)y * width + x;
+            out[0] = whole ? -weight * by_mean : 0.f;
+            out[plane] = whole ? weight * ssim * per_structure : 0.f;
+            out[2 * plane] = whole ? -weight * 2.f * luminance * scale : 0.f;
+            if (whole && x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1) loss += 1.f - ssim;
+        }
+    }
+    add_block_sum(weight * loss, totals + 1);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) photometric_pixels(
+    const float* rgb, const float* alpha, const unsigned char* photo,
+    const unsigned char* photo_alpha, const bool* mask, float red, float green, float blue,
+    int width, int height, int own_x0, int own_y0, int own_x1, int own_y1, float weight,
+    const float* slopes, float* totals, float* d_rgb, float* d_alpha) {
+    __shared__ Patch patch[3];
+    __shared__ Rows rows[3];
+    const Images images = {rgb, alpha, photo, photo_alpha, {red, green, blue}};
+    const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
+    const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
+    const long long plane = (long long)width * height;
+
+    float loss = 0.f, grads[RUN][3] = {};
+#pragma unroll
+    for (int channel = 0; channel < 3; ++channel) {
+        for_patch(width, height, [&](int row, int column, long long pixel) {
+#pragma unroll
+            for (int n = 0; n < 3; ++n)
+                patch[n][row][column] = pixel >= 0 ? slopes[(3 * channel + n) * plane + pixel] : 0.f;
+        });
+        float sums[RUN][3];
+        blur<3>(
+            [&](int row, int column, float* v) {
+#pragma unroll
+                for (int n = 0; n < 3; ++n) v[n] = patch[n][row][column];
+            },
+            rows, sums);
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const int y = top + i;
+            const long long pixel = (long long)y * width + x;
+            const bool own = x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1;
+            if (!own || (mask && !mask[pixel])) continue;
+            const float2 pair = images.at(pixel, channel);
+            const float error = pair.x - pair.y, sign = (error > 0.f) - (error < 0.f);
+            loss += fabsf(error);
+            grads[i][channel] =
+                weight * sign + sums[i][0] + 2.f * pair.x * sums[i][1] + pair.y * sums[i][2];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+        if (x >= width || top + i >= height) continue;
+        const long long pixel = (long long)(top + i) * width + x;
+#pragma unroll
+        for (int channel = 0; channel < 3; ++channel) d_rgb[3 * pixel + channel] = grads[i][channel];
+        d_alpha[pixel] = -(grads[i][0] * red + grads[i][1] * green + grads[i][2] * blue);
+    }
+    add_block_sum(weight * loss, totals);
+}

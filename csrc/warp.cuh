@@ -1,0 +1,44 @@
+// Sums over a warp.
+#pragma once
+#include "screen.cuh"
+
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+    for (int offset = 16; offset > 0; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);
+    return value;
+}
+
+// Sums each of N values over the warp in about N shuffles instead of 5 N: at each level the two
+// halves of the warp swap halves of their values. A lane returns the sum that `folded_index` names.
+template <int N, int OFFSET = 16>
+__device__ __forceinline__ float warp_fold(const float (&values)[N], int lane) {
+    if constexpr (OFFSET == 0) {
+        return values[0];
+    } else if constexpr (N == 1) {
+        const float sum[1] = {values[0] + __shfl_xor_sync(ALL_LANES, values[0], OFFSET)};
+        return warp_fold<1, OFFSET / 2>(sum, lane);
+    } else {
+        constexpr int HALF = (N + 1) / 2;
+        const bool upper = lane & OFFSET;
+        float kept[HALF];
+#pragma unroll
+        for (int i = 0; i < HALF; ++i) {
+            const float low = values[i], high = HALF + i < N ? values[(HALF + i) % N] : 0.f;
+            kept[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, OFFSET);
+        }
+        return warp_fold<HALF, OFFSET / 2>(kept, lane);
+    }
+}
+
+// Which of the N sums this lane holds after `warp_fold`. Each has one lane; the others get -1.
+template <int N, int OFFSET = 16>
+__device__ __forceinline__ int folded_index(int lane) {
+    if constexpr (OFFSET == 0) {
+        return 0;
+    } else {
+        constexpr int HALF = (N + 1) / 2;
+        const int inner = folded_index<HALF, OFFSET / 2>(lane);
+        const int index = inner + (lane & OFFSET ? HALF : 0);
+        return inner < 0 || index >= N ? -1 : index;
+    }
+}

@@ -1,0 +1,147 @@
+"""The fused backend: one kernel projects, and one differentiates and steps. Twin: `stock.py`."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import torch
+from torch import Tensor
+
+from splatlab.geometry.camera import Camera, Poses
+from splatlab.ops.kernel import Kernel
+from splatlab.ops.screen import COLUMNS
+from splatlab.splats.backend import ADAM_EPS, Update
+from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.state import SplatState
+
+# These mirror csrc/splat_project.cu and csrc/splat_update.cu.
+_ROWS = 64
+_POSE_SLOTS, _POSE_FLOATS = 64, 20
+_FIELDS, _LENS, _ADAM = struct.Struct("6Q"), struct.Struct("6f"), struct.Struct("10fI")
+
+
+@dataclass(frozen=True)
+class FusedBackend:
+    antialiased: bool = False
+    visible_only: bool = False
+
+    def project(
+        self,
+        gaussians: Gaussians,
+        cameras: Sequence[Camera],
+        poses: Poses,
+        sh_degree: int,
+        pose_gradient: bool,
+    ) -> "FusedProjection":
+        splats, grads = gaussians.means.new_empty(2, len(cameras), gaussians.rows, COLUMNS)
+        projection = FusedProjection(self, cameras, poses, sh_degree, pose_gradient, splats, grads)
+        for view, camera in enumerate(cameras):
+            outputs = (projection.splats[view], projection.grads[view])
+            self._project(gaussians, camera, poses, view, sh_degree, *outputs)
+        return projection
+
+    def screen_splats(
+        self, gaussians: Gaussians, camera: Camera, poses: Poses, sh_degree: int
+    ) -> Tensor:
+        splats = gaussians.means.new_empty(gaussians.rows, COLUMNS)
+        self._project(gaussians, camera, poses, 0, sh_degree, splats, None)
+        return splats
+
+    def _project(
+        self,
+        gaussians: Gaussians,
+        camera: Camera,
+        poses: Poses,
+        view: int,
+        sh_degree: int,
+        splats: Tensor,
+        grads: Tensor | None,
+    ) -> None:
+        _kernel("splat_project", SH_DEGREE=gaussians.sh_degree)(
+            *(-(-gaussians.rows // _ROWS), _ROWS),
+            *(_fields(gaussians, splats.device), gaussians.rows),
+            *(poses.world_to_cam[view], poses.centers[view], _LENS.pack(*_lens(camera))),
+            *(sh_degree, self.antialiased, splats, grads),
+        )
+
+
+class FusedProjection:
+    """Every splat has a row, seen or not, so that projecting need not wait for a count."""
+
+    def __init__(
+        self,
+        backend: FusedBackend,
+        cameras: Sequence[Camera],
+        poses: Poses,
+        sh_degree: int,
+        pose_gradient: bool,
+        splats: Tensor,  # [B, N, 12]
+        grads: Tensor,  # [B, N, 12]
+    ) -> None:
+        self._backend, self._cameras, self._poses = backend, cameras, poses
+        self._sh_degree, self._pose_gradient = sh_degree, pose_gradient
+        self._tables = (splats, grads)
+        self.splats, self.grads = splats.unbind(), grads.unbind()
+
+    def update(self, state: SplatState, update: Update) -> Poses | None:
+        views, count, device = len(self._cameras), state.count, state.stats.device
+        if self.splats[0].shape[0] != count:
+            raise ValueError("the splats have changed since they were projected")
+        scales = update.stat_scales or [(0.0, 0.0)] * views
+        rows = [
+            _view_row((*_lens(c), *s), device) for c, s in zip(self._cameras, scales, strict=True)
+        ]
+        table = rows[0] if views == 1 else torch.stack(rows)
+        d_poses = table.new_zeros(views, _POSE_SLOTS, _POSE_FLOATS) if self._pose_gradient else None
+
+        kernel = _kernel(
+            "splat_update",
+            SH_DEGREE=state.params.sh_degree,
+            HALF_MOMENTS=int(state.exp_avg.sh_rest.dtype == torch.bfloat16),
+            VISIBLE_ONLY=int(self._backend.visible_only),
+        )
+        kernel(
+            *(-(-count // _ROWS), _ROWS),
+            *(_fields(group, device) for group in (state.params, state.exp_avg, state.exp_avg_sq)),
+            *(count, _adam(update), views, table, *self._poses, *self._tables),
+            *(self._sh_degree, self._backend.antialiased, update.absgrad),
+            update.opacity_regularizer / max(count, 1),
+            update.scale_regularizer / max(3 * count, 1),
+            *(update.noise, update.skip, None if update.stat_scales is None else state.stats),
+            *(d_poses, update.regularizers),
+        )
+        if d_poses is None:
+            return None
+        sums = d_poses.sum(1)
+        return Poses(sums[:, :16].unflatten(1, (4, 4)), sums[:, 16:19])
+
+
+@cache
+def _kernel(name: str, **defines: int) -> Kernel:
+    return Kernel(f"{name}.cu", name, **defines)
+
+
+def _fields(gaussians: Gaussians, device: torch.device) -> bytes:
+    """The kernels' `Fields`. A launch checks its tensors, but cannot see inside a struct."""
+    usable = gaussians.means.dtype == torch.float32 and gaussians.means.device == device
+    if not usable or not all(map(Tensor.is_contiguous, gaussians)):
+        raise ValueError(f"the fused step needs contiguous float32 splats on {device}")
+    return _FIELDS.pack(*map(Tensor.data_ptr, gaussians))
+
+
+def _lens(camera: Camera) -> tuple[float, ...]:
+    return camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
+
+
+@lru_cache(maxsize=1 << 14)  # an upload each step would wait for the GPU
+def _view_row(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def _adam(update: Update) -> bytes:
+    beta1, beta2 = update.betas
+    rates = (rate / (1 - beta1**update.number) for rate in update.learning_rates)
+    per_root_correction = 1 / math.sqrt(1 - beta2**update.number)
+    return _ADAM.pack(*rates, 1 - beta1, 1 - beta2, per_root_correction, ADAM_EPS, update.number)

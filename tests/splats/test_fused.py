@@ -1,0 +1,128 @@
+"""The fused backend against the stock one in float64."""
+
+import pytest
+import torch
+
+from splatlab.ops import screen
+from splatlab.splats.fused import FusedBackend
+from splatlab.splats.state import SplatState
+from splatlab.splats.stock import StockBackend
+from tests.splats import cases
+from tests.splats.cases import assert_near
+
+CAMERAS = [cases.random_camera(60, 45, seed=1), cases.random_camera(40, 70, seed=2)]
+COUNT = 203  # leaves the last block, and its last 16 bytes of SH, partly filled
+
+
+def step(backend, state, cameras, degree, number=1, **changes):
+    """One update from random screen gradients. Returns the screen splats, pose gradient, penalty."""
+    like = state.params.means
+    projection = backend.project(state.params, cameras, cases.poses_of(cameras, like), degree, True)
+    generator = torch.Generator().manual_seed(number)
+    seen = []
+    for splats, grads in zip(projection.splats, projection.grads, strict=True):
+        assert not grads.any()
+        seen.append(splats * (splats[:, screen.RADII.start, None] > 0))
+        grads += torch.randn(grads.shape, generator=generator).to(like) * (seen[-1] != 0)
+    noise = torch.randn(like.shape, generator=generator).to(like)
+    scales = [(3.0 + i, 2.0) for i in range(len(cameras))]
+    settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
+    settings |= {"scale_regularizer": 50.0, "number": number} | changes
+    update = cases.make_update(like, **settings)
+    return seen, projection.update(state, update), update.regularizers
+
+
+def states(device, stored_degree=3, **options):
+    gaussians = cases.random_gaussians(COUNT, stored_degree, size=0.12)
+    twin = SplatState(gaussians.map(torch.Tensor.double), torch.device("cpu"))
+    return SplatState(gaussians, device, **options), twin
+
+
+@pytest.mark.parametrize(
+    ("stored", "degree", "views", "extras"),
+    [(3, 3, 1, False), (3, 3, 2, True), (3, 1, 1, True), (3, 0, 1, False), (2, 2, 1, False)],
+)
+def test_updates_equal_the_stock_step(kernel_device, stored, degree, views, extras):
+    state, twin = states(kernel_device, stored)
+    first = twin.state_dict()
+    cameras = CAMERAS[:views]
+    for number in (1, 2):
+        arguments = (cameras, degree, number)
+        found = step(FusedBackend(extras), state, *arguments, absgrad=extras)
+        expected = step(StockBackend(extras, packed=False), twin, *arguments, absgrad=extras)
+        for splats, wanted in zip(found[0], expected[0], strict=True):
+            for column in range(screen.COLUMNS):
+                assert_near(splats[:, column], wanted[:, column], 2e-5, f"column {column}")
+        assert_near(found[1].world_to_cam, expected[1].world_to_cam, 1e-4, "pose")
+        if degree:
+            assert_near(found[1].centers, expected[1].centers, 1e-4, "centre")
+        assert_near(found[2], expected[2], 1e-5, "regularisers")
+
+    saved = state.state_dict()
+    for name, wanted in twin.state_dict().items():
+        if degree == 0 and "sh_rest" in name:
+            assert torch.equal(saved[name], first[name].float())
+        else:
+            assert_near(saved[name] - first[name], wanted - first[name], 1e-3, name)
+
+
+@pytest.mark.parametrize("stored", [0, 1])
+def test_low_stored_degrees(kernel_device, stored):
+    state, twin = states(kernel_device, stored)
+    step(FusedBackend(), state, CAMERAS[:1], stored)
+    step(StockBackend(packed=False), twin, CAMERAS[:1], stored)
+    found, expected = (torch.cat([s.exp_avg.sh_dc, s.exp_avg.sh_rest], 1) for s in (state, twin))
+    assert_near(found, expected, 1e-5)
+
+
+def test_skipping_changes_nothing(kernel_device):
+    state, _ = states(kernel_device)
+    before = state.state_dict()
+    step(FusedBackend(), state, CAMERAS, 3, skip=torch.ones((), device=kernel_device))
+    assert all(torch.equal(value, before[name]) for name, value in state.state_dict().items())
+
+
+def test_spare_rows_stay_untouched(kernel_device):
+    state, _ = states(kernel_device)
+    before = state.state_dict()
+    buffers = dict(state._buffers)
+    state.remove(torch.arange(COUNT, device=kernel_device) >= 101)
+    step(FusedBackend(), state, CAMERAS, 3)
+    for name, buffer in buffers.items():
+        assert torch.equal(buffer[101:].cpu(), before[name][101:]), name
+        assert not torch.equal(buffer[:101].cpu(), before[name][:101]), name
+
+
+def test_visible_only_leaves_unseen_splats_alone(kernel_device):
+    (sparse, _), (dense, _) = states(kernel_device), states(kernel_device)
+    for state in (sparse, dense):
+        step(FusedBackend(), state, CAMERAS[1:], 3, noise=None)
+    before = sparse.state_dict()
+    (splats,), *_ = step(FusedBackend(visible_only=True), sparse, CAMERAS[:1], 3, 2, noise=None)
+    step(FusedBackend(), dense, CAMERAS[:1], 3, 2, noise=None)
+    seen = splats[:, screen.RADII.start].cpu() > 0
+    after, everywhere = sparse.state_dict(), dense.state_dict()
+    for name in after:
+        assert torch.equal(after[name][~seen], before[name][~seen]), name
+        assert_near(after[name][seen], everywhere[name][seen], 1e-5, name)
+    assert not torch.equal(everywhere["params.sh_rest"][~seen], before["params.sh_rest"][~seen])
+
+
+def test_half_moments_decay_without_bias(kernel_device):
+    """Rounding to nearest would freeze a second moment that changes by 0.1% a step."""
+    (half, _), (full, _) = states(kernel_device, half_sh_moments=True), states(kernel_device)
+    for state in (half, full):
+        state.exp_avg_sq.sh_rest.fill_(64)
+        for number in range(1, 21):
+            step(FusedBackend(), state, CAMERAS[:1], 3, number)
+    assert half.exp_avg.sh_rest.dtype == torch.bfloat16
+    assert_near(half.exp_avg.sh_rest, full.exp_avg.sh_rest, 0.02)
+    decays = [64 - state.exp_avg_sq.sh_rest.double().mean() for state in (half, full)]
+    assert_near(*decays, 0.03)
+
+
+def test_no_splats(kernel_device):
+    state = SplatState(cases.random_gaussians(0), kernel_device)
+    (splats,), pose_grads, _ = step(FusedBackend(), state, CAMERAS[:1], 3)
+    assert splats.shape == (0, 12)
+    assert not pose_grads.world_to_cam.any()

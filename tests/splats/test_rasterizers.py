@@ -1,0 +1,95 @@
+"""Each GPU rasterizer against the torch one in float64."""
+
+import pytest
+import torch
+
+from splatlab.data.tiles import grid_boxes
+from splatlab.geometry.camera import Box
+from splatlab.ops import binning, screen
+from splatlab.ops.screen import Channels, Rendering
+from splatlab.splats import rasterizers
+from tests.splats import cases
+from tests.splats.cases import assert_near
+
+CAMERA = cases.random_camera(75, 53)
+ALL_CHANNELS = [Channels(), Channels(depth=True, absgrad=True)]
+
+
+def render_and_differentiate(rasterizer, splats, boxes, channels):
+    generator = torch.Generator().manual_seed(0)
+    grads, layers = torch.zeros_like(splats), []
+    for render in rasterizer(splats, boxes, channels):
+        rendering, pullback = render()
+        present = [layer for layer in rendering if layer is not None]
+        upstream = [torch.randn(layer.shape, generator=generator).to(splats) for layer in present]
+        for layer in upstream:
+            layer[:3] = 0  # like a halo
+        pullback(Rendering(*upstream), grads)
+        layers.append([layer.flatten() for layer in present])
+    return [torch.cat(layer) for layer in zip(*layers, strict=True)], grads
+
+
+def check(rasterizer, device, channels, boxes, count=300):
+    splats = cases.screen_splats(cases.random_gaussians(count, size=0.1), CAMERA)
+    images, grads = render_and_differentiate(rasterizer, splats.to(device), boxes, channels)
+    twin = render_and_differentiate(rasterizers.torch_rasterizer, splats.double(), boxes, channels)
+    for image, expected in zip(images, twin[0], strict=True):
+        assert_near(image, expected, 2e-5)
+    for column in range(screen.COLUMNS):
+        if column < screen.DEPTH or channels.depth:
+            assert_near(grads[:, column], twin[1][:, column], 5e-4, f"column {column}")
+        else:
+            assert not grads[:, column].any()
+
+
+@pytest.mark.parametrize("channels", ALL_CHANNELS)
+@pytest.mark.parametrize("grid", [1, 5])
+def test_our_blending(kernel_device, channels, grid):
+    check(rasterizers.cuda_rasterizer, kernel_device, channels, grid_boxes(CAMERA, grid))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", ALL_CHANNELS)
+@pytest.mark.parametrize("name", ["gsplat_rasterizer", "binned_gsplat_rasterizer"])
+def test_gsplat_blending(name, channels):
+    boxes = [*grid_boxes(CAMERA, 2), Box(9000, 9000, 9020, 9020)]
+    check(getattr(rasterizers, name), "cuda", channels, boxes)
+
+
+@pytest.mark.parametrize("count", [0, 5])
+def test_a_tile_that_no_splat_touches_is_empty(kernel_device, count):
+    splats = torch.zeros(count, 12, device=kernel_device)
+    (rgb, alpha), grads = render_and_differentiate(
+        rasterizers.cuda_rasterizer, splats, [Box(0, 0, 20, 17)], Channels()
+    )
+    assert rgb.numel() == 20 * 17 * 3
+    assert not (rgb.any() or alpha.any() or grads.any())
+
+
+@pytest.mark.parametrize("count", [1, 17, 700, 2048, 4500])
+def test_a_bin_is_sorted_by_depth_then_row(kernel_device, count):
+    splats = torch.tensor([24.0, 8, 1, 0, 1, 0.5, 0, 0, 0, 1, 4, 4]).repeat(count, 1)
+    depths = torch.randint(1, 500, (count,), generator=torch.Generator().manual_seed(0))
+    splats[:, screen.DEPTH] = depths / 7
+    splats = splats.to(kernel_device)
+    (counted,) = binning.count(splats, [Box(0, 0, 48, 16)])
+    starts, order = binning.sort(splats, counted())
+    assert starts.tolist() == [[[0, 0, count]]]
+    assert order.tolist() == depths.argsort(stable=True).tolist()
+
+
+def test_packing_for_gsplat_keeps_each_bin_and_returns_each_gradient(kernel_device):
+    splats = cases.screen_splats(cases.random_gaussians(300), CAMERA).to(kernel_device)
+    boxes = grid_boxes(CAMERA, 2)
+    plain, packed = (binning.count(splats, boxes)[3]() for _ in range(2))
+    rows, means, conics, colors, opacities = binning.pack(splats, packed, with_depth=True)
+    assert rows.tolist() == screen.touching(splats, boxes[3]).tolist()
+    assert torch.equal(rows[binning.sort(splats, packed, True)[1]], binning.sort(splats, plain)[1])
+
+    into = torch.ones_like(splats)
+    binning.add_packed(rows, [2 * means, means, conics, colors, opacities], 4, into)
+    expected = torch.zeros_like(splats)
+    expected[rows] = splats[rows]
+    expected[rows, :2] -= splats.new_tensor(boxes[3][:2])
+    expected[:, screen.ABS_MEAN] = 2 * expected[:, :2]
+    assert torch.equal(into, expected + 1)
