@@ -1,0 +1,122 @@
+"""Which variant of each part runs."""
+
+from dataclasses import dataclass, fields
+from enum import Enum
+
+from splatlab.errors import require
+from splatlab.ops.view_directions import PoseGradient
+
+
+class Preset(Enum):
+    auto = "auto"  # our kernels where there is a GPU
+    fused = "fused"  # our kernels, or an error
+    stock = "stock"  # gsplat and torch alone
+
+
+class Step(Enum):
+    stock = "stock"
+    fused = "fused"
+
+
+class Op(Enum):
+    cuda = "cuda"
+    torch = "torch"
+
+
+class Raster(Enum):
+    gsplat = "gsplat"
+    cuda = "cuda"
+    torch = "torch"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    step: Step
+    loss: Op
+    binning: Raster
+    raster: Raster
+    bilagrid: Op
+    pose: PoseGradient  # of the stock step; the fused one has it built in
+    pose_update: Op
+
+    def in_use(self, bilagrid: bool, pose_opt: bool) -> dict[str, str]:
+        """The variants that a run with these corrections really calls."""
+        unused = {"bilagrid": not bilagrid, "pose": not pose_opt, "pose_update": not pose_opt}
+        used = {f.name: getattr(self, f.name).name for f in fields(self) if not unused.get(f.name)}
+        if pose_opt and self.step is Step.fused:
+            used["pose"] = "fused"
+        return used
+
+
+@dataclass
+class KernelConfig:
+    """A part left at None follows the preset."""
+
+    preset: Preset = Preset.auto
+    step: Step | None = None
+    loss: Op | None = None
+    binning: Raster | None = None
+    raster: Raster | None = None
+    bilagrid: Op | None = None
+    pose: PoseGradient | None = None
+    pose_update: Op | None = None
+    prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
+
+    def resolve(self, on_gpu: bool, packed: bool = True, parameter_losses: bool = False) -> Kernels:
+        self._check_device(on_gpu)
+        ours = on_gpu and self.preset is not Preset.stock
+        op = Op.cuda if ours else Op.torch
+        binning, raster = self._rasterizer(on_gpu, ours)
+        return Kernels(
+            step=self._step(ours, packed, parameter_losses),
+            loss=self.loss or op,
+            binning=binning,
+            raster=raster,
+            bilagrid=self.bilagrid or op,
+            pose=self.pose or (PoseGradient.cuda if ours and packed else PoseGradient.broadcast),
+            pose_update=self.pose_update or op,
+        )
+
+    def _check_device(self, on_gpu: bool) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
+                key = "kernels" if field.name == "preset" else f"kernels.{field.name}"
+                require(
+                    on_gpu,
+                    f"{key}={value.name} needs a CUDA GPU, and this run is on the CPU. "
+                    "`splatlab doctor` says what is missing.",
+                )
+
+    def _step(self, ours: bool, packed: bool, parameter_losses: bool) -> Step:
+        require(
+            packed or self.pose in (None, PoseGradient.broadcast),
+            "Unpacked rendering always broadcasts the camera position: with model.packed=false, "
+            "leave kernels.pose out or set it to broadcast.",
+        )
+        stock_only = {
+            "kernels.pose": self.pose is not None,
+            "model.packed=false": not packed,
+            "A loss on the parameters": parameter_losses,
+        }
+        reason = next((name for name, is_set in stock_only.items() if is_set), None)
+        step = self.step or (Step.fused if self.preset is Preset.fused else None)
+        require(
+            reason is None or step is not Step.fused,
+            f"{reason} belongs to the stock step and cannot go with the fused one. "
+            "Set kernels.step=stock.",
+        )
+        return step or (Step.fused if ours and reason is None else Step.stock)
+
+    def _rasterizer(self, on_gpu: bool, ours: bool) -> tuple[Raster, Raster]:
+        if not on_gpu or Raster.torch in (self.binning, self.raster):
+            binning, raster = self.binning or Raster.torch, self.raster or Raster.torch
+        else:
+            binning = self.binning or (Raster.cuda if ours else self.raster or Raster.gsplat)
+            preferred = self.prefer_cuda_raster and binning is Raster.cuda
+            raster = self.raster or (Raster.cuda if preferred else Raster.gsplat)
+        require(
+            binning is raster or (binning, raster) == (Raster.cuda, Raster.gsplat),
+            f"kernels.raster={raster.name} cannot blend what kernels.binning={binning.name} sorts.",
+        )
+        return binning, raster
