@@ -111,7 +111,7 @@ class _Listing:
 def _folded(name: str) -> str:
     """Equal for names that differ in letter case, or in how their accents are encoded."""
     if not name.isascii():
-        name = unicodedata.normalize("NFC", decode_text(os.fsencode(name)))
+        name = unicodedata.normalize("NFC", decode_text(name.encode(errors="surrogateescape")))
     return name.casefold()
 
 

@@ -142,7 +142,9 @@ def _focal(scopes: Sequence[Fields], axis: str) -> Callable[[int], float] | None
 
 
 def _distortion(scopes: Sequence[Fields]) -> tuple[str, dict[str, float]]:
-    model = str(_value(scopes, "camera_model") or "OPENCV").upper().replace("PERSPECTIVE", "OPENCV")
+    model = str(_value(scopes, "camera_model") or "OPENCV").strip().upper()
+    if model == "PERSPECTIVE":
+        model = "OPENCV"
     if _value(scopes, "is_fisheye") in (True, "true") and "FISHEYE" not in model:
         model = "OPENCV_FISHEYE"
     if _value(scopes, "latlong") or _value(scopes, "equirectangular"):
