@@ -1,0 +1,184 @@
+"""The `splatlab` command. Each subcommand imports what it needs when it runs."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from splatlab import __version__
+from splatlab.errors import SplatlabError, Stopped
+
+_TRAIN_HELP = """\
+common overrides (--cfg prints every key):
+  data.path=DIR            a COLMAP or transforms.json scene; without it, the built-in demo
+  data.grid=N|auto         train in N×N tiles
+  data.downscale=K         at 1/K of the cameras' size
+  tiling=exact|per_tile    one update a photo, or one a tile
+  strategy=default|mcmc    densification; strategy.max_gaussians=N caps it
+  kernels=auto|fused|stock
+  recipe=NAME              a bundle of settings; overrides beat it
+  model.bilagrid=true      correct exposure
+  model.pose_opt=true      refine the cameras
+  trainer.max_steps=N
+  logger=wandb|csv
+  out=DIR                  the run's folder; by default under outputs/
+  resume=PATH              go on from a run folder or a checkpoint
+
+examples:
+  splatlab train data.path=garden data.grid=3 out=runs/garden
+  splatlab train resume=runs/garden
+  splatlab train -m data.grid=1,2,3 tiling=exact,per_tile
+  splatlab train -m +sweeps=tiling
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parsers()
+    if not argv or argv[0] not in commands:
+        parser.parse_args(argv)  # prints the help, the version or an error, and exits
+    try:
+        with _console_logging():
+            if argv[0] == "bench":
+                return _bench(argv[1:])
+            arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
+            return arguments.run(arguments) or 0
+    except SplatlabError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser("splatlab", description="Train 3D Gaussian splats in tiles.")
+    parser.add_argument("--version", action="version", version=f"splatlab {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def reads_run(parser: argparse.ArgumentParser, examples: str) -> None:
+        parser.add_argument("path", metavar="RUN", help="a run folder or a checkpoint")
+        parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=examples)
+
+    train = command("train", "train a scene, or sweep over settings", _TRAIN_HELP)
+    train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    train.add_argument("-m", "--multirun", action="store_true", help="one run per combination")
+    train.add_argument(
+        "-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the config and exit"
+    )
+    train.add_argument("--config-dir", type=Path, metavar="DIR", help="also find groups here")
+    train.set_defaults(run=_train)
+
+    evaluate = command("eval", "score a run on its held-out photos")
+    reads_run(evaluate, "such as data.path=DIR for a scene that has moved, or data.grid=3")
+    evaluate.add_argument(
+        "--json", type=Path, metavar="FILE", help="where to write the scores (RUN/eval.json)"
+    )
+    evaluate.add_argument(
+        "--lpips", nargs="?", const="alex", choices=["alex", "vgg"], help="also LPIPS (alex)"
+    )
+    evaluate.add_argument(
+        "--download", action="store_true", help="let torchvision fetch LPIPS's missing weights"
+    )
+    evaluate.set_defaults(run=_evaluate)
+
+    export = command("export", "write a run's splats and cameras in the input's coordinates")
+    reads_run(export, "such as data.path=DIR for a scene that has moved")
+    formats = ["ply", "splat", "spz", "colmap"]
+    export.add_argument("--format", nargs="+", choices=formats, default=formats, help="(all)")
+    export.add_argument("--out", type=Path, metavar="DIR", help="(RUN/export)")
+    export.set_defaults(run=_export)
+
+    command("doctor", "say what is present and missing for GPU training").set_defaults(run=_doctor)
+    calibrate = command("calibrate", "tune the bilateral grid's kernels for this GPU")
+    calibrate.set_defaults(run=_calibrate)
+    command("bench", "time kernels and training steps")
+    return parser, dict(commands.choices)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from splatlab.run import launch
+
+    if arguments.cfg:
+        print(launch.show(arguments.overrides, arguments.config_dir), end="")
+    else:
+        launch.launch(arguments.overrides, arguments.multirun, arguments.config_dir)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from splatlab.run.evaluate import evaluate, table
+
+    options = (arguments.json, arguments.lpips, arguments.download)
+    print(table(evaluate(arguments.path, arguments.overrides, *options)))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from splatlab.run.export import export
+
+    export(arguments.path, arguments.format, arguments.out, arguments.overrides)
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from splatlab import doctor
+
+    return doctor.run()
+
+
+def _calibrate(_: argparse.Namespace) -> int:
+    from splatlab.bilagrid import calibrate
+
+    return calibrate.run()
+
+
+def _bench(argv: list[str]) -> int:
+    from splatlab.bench import command
+
+    return command.main(argv)
+
+
+class _Console(logging.Handler):
+    """Writes above the progress bar. Notes go to stdout, warnings to stderr."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        is_note = record.levelno <= logging.INFO
+        prefix, stream = ("", sys.stdout) if is_note else ("warning: ", sys.stderr)
+        try:
+            tqdm.write(prefix + record.getMessage(), stream)
+            stream.flush()
+        except (OSError, UnicodeError):
+            pass  # a full disk or a closed pipe must not end a run
+
+
+@contextmanager
+def _console_logging() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("splatlab", "hydra._internal.core_plugins")]
+    handler = _Console()
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+            logger.setLevel(logging.NOTSET)

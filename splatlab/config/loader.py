@@ -1,0 +1,156 @@
+"""Hydra's config loader, taught recipes, typed variants and saved runs.
+
+From weakest to strongest: the dataclasses' defaults, the groups' files, the recipe, a sweep's
+file, the command line. With `resume=`, the saved config takes the place of all but the last.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from splatlab.config.convert import (
+    Plain,
+    escaped,
+    explained,
+    from_hydra,
+    to_plain,
+    typed,
+    variant_class,
+)
+from splatlab.config.overrides import parse, with_literal_paths
+from splatlab.config.saved import check_compatible, saved_config
+from splatlab.config.schema import RunConfig
+from splatlab.errors import require
+from splatlab.files import resource_dir
+
+PRIMARY = "config"
+DEMO_RECIPE = "demo"
+SCENE_RECIPE = "reference"  # what `recipe=auto` means with a data.path
+
+# The key by which the options of a group differ.
+_IDENTITIES = {
+    "tiling": "_target_",
+    "strategy": "_target_",
+    "kernels": "preset",
+    "logger": "backend",
+}
+
+
+def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> RunConfig:
+    """The checked config of a single run, from overrides as the command line takes them."""
+    overrides = with_literal_paths(overrides)
+    for override in parse(overrides):
+        require(
+            override.key_or_group != "sweeps" and not override.is_sweep_override(),
+            f"{override.input_line} asks for several runs: add -m.",
+        )
+    return from_hydra(Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN))
+
+
+class Loader(ConfigLoaderImpl):
+    """Hydra composes each job of a sweep through this, and all of them before the first starts."""
+
+    def __init__(self, config_dir: Path | None = None) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        search_path = create_config_search_path(str(resource_dir("conf")))
+        if config_dir is not None:
+            require(config_dir.is_dir(), f"--config-dir: {config_dir} is not a folder.")
+            anchor = SearchPathQuery(provider="schema")
+            search_path.prepend("command-line", f"file://{config_dir.absolute()}", anchor)
+        # Searching the sweeps' parent would make a config group of every folder in it.
+        for file in resource_dir("sweeps").glob("*.yaml"):
+            ConfigStore.instance().store(file.stem, OmegaConf.load(file), "sweeps", "_global_")
+        super().__init__(search_path)
+        self._saved: RunConfig | None = None
+        self._named: set[str] = set()
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        def load(lines: list[str]) -> DictConfig:
+            return super(Loader, self).load_configuration(
+                config_name, lines, run_mode, from_shell, validate_sweep_overrides
+            )
+
+        parsed = parse(overrides)
+        with explained():
+            resume = _resume_path(parsed)
+            self._saved = saved_config(resume) if resume else None
+            self._named = {override.key_or_group for override in parsed}
+            if self._saved is None and run_mode is RunMode.RUN:  # a sweep's jobs each decide
+                deciding = [str(o.input_line) for o in parsed if self._bears_on_recipe(o)]
+                overrides = [*overrides, *_automatic_recipe(load(deciding))]
+            config = load(overrides)
+            recipe = config.hydra.runtime.choices.get("recipe") or "auto"
+            config.recipe = self._saved.recipe if self._saved and recipe == "auto" else recipe
+            if config.out and "hydra.sweep.dir" not in self._named:
+                config.hydra.sweep.dir = escaped(str(Path(config.out).expanduser()))
+
+        if run_mode is RunMode.RUN:
+            checked = from_hydra(config)
+            require(bool(resume) or not checked.resume, "Give resume= on the command line.")
+            if self._saved is not None:
+                check_compatible(self._saved, checked)
+        return config
+
+    def _bears_on_recipe(self, override: Override) -> bool:
+        key = override.key_or_group
+        return key in ("data.path", "hydra.searchpath") or self.repository.group_exists(key)
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        """The files, merged. Hydra applies the command line's values to what this returns."""
+        files = super()._compose_config_from_defaults_list(defaults, repo)
+        values = cast(Plain, OmegaConf.to_container(files))
+        del values["hydra"]
+        _apply_per_strategy(values)
+        config = typed(values if self._saved is None else self._over_saved(self._saved, values))
+        with open_dict(config):
+            config.hydra = files.hydra
+        return config
+
+    def _over_saved(self, saved: RunConfig, files: Plain) -> Plain:
+        """The saved config, but for the groups of which the command line picks another option."""
+        values = escaped(to_plain(saved)) | {"out": None, "overwrite": False}
+        for group, identity in _IDENTITIES.items():
+            if group in self._named and files[group].get(identity) != values[group][identity]:
+                values[group] = files[group]
+        return values
+
+
+def _resume_path(overrides: Sequence[Override]) -> str | None:
+    given = [
+        o.value() for o in overrides if o.key_or_group == "resume" and not o.is_sweep_override()
+    ]
+    if not given or given[-1] is None:
+        return None
+    return OmegaConf.create({"resume": str(given[-1])}).resume  # undoes the escapes
+
+
+def _automatic_recipe(config: DictConfig) -> list[str]:
+    """The override that settles `recipe=auto`."""
+    if config.hydra.runtime.choices.get("recipe") != "auto":
+        return []
+    return [f"recipe={DEMO_RECIPE if config.data.path is None else SCENE_RECIPE}"]
+
+
+def _apply_per_strategy(values: Plain) -> None:
+    """A recipe's `per_strategy` holds, by class name, the keys that not all strategies have."""
+    by_class = values.pop("per_strategy", {})
+    for ancestor in variant_class("strategy", values).__mro__:
+        values["strategy"] = by_class.get(ancestor.__name__, {}) | values["strategy"]

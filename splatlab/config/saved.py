@@ -1,0 +1,44 @@
+"""The config that a run saved, and what may differ from it when the run goes on."""
+
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from splatlab.config.convert import Plain, from_plain, read_yaml, to_plain
+from splatlab.config.schema import RunConfig
+from splatlab.errors import SplatlabError
+from splatlab.training.checkpoint import read_config
+from splatlab.training.run_folder import RunFolder, SavedRun
+
+# These shape the saved state, or say which experiment it is.
+_FIXED = (
+    *("recipe", "seed", "tiling._target_", "strategy._target_"),
+    *("data.demo.views", "data.demo.size", "data.demo.exposure", "data.demo.pose_noise"),
+    *("model.sh_degree", "model.antialiased", "model.bilagrid", "model.pose_opt"),
+    *("model.grids.width", "model.grids.height", "model.grids.levels"),
+)
+
+
+def saved_config(path: str | Path) -> RunConfig:
+    """Of a run folder or a checkpoint."""
+    run = SavedRun.at(path)
+    source = run.checkpoint or RunFolder.at(path).config
+    values = read_config(source) if run.checkpoint else read_yaml(source)
+    try:
+        return from_plain(values)
+    except SplatlabError as error:
+        raise SplatlabError(f"The config in {source} does not fit this splatlab: {error}") from None
+
+
+def check_compatible(saved: RunConfig, config: RunConfig) -> None:
+    before, now = to_plain(saved), to_plain(config)
+    for key in _FIXED:
+        if _select(before, key) != _select(now, key):
+            raise SplatlabError(
+                f"{key.removesuffix('._target_')} cannot change in a saved run: {config.resume} "
+                f"has {_select(before, key)}, not {_select(now, key)}."
+            )
+
+
+def _select(values: Plain, key: str) -> Any:
+    return reduce(lambda node, name: node[name], key.split("."), values)

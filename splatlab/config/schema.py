@@ -1,0 +1,138 @@
+"""Every setting of a run. These dataclasses, and those they hold, define keys and defaults."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from splatlab.data.coarse import CoarseToFine
+from splatlab.data.demo import DemoOptions
+from splatlab.data.options import SceneOptions
+from splatlab.data.tiling import ExactTiling, Tiling
+from splatlab.errors import require
+from splatlab.splats.strategies.base import Strategy
+from splatlab.splats.strategies.default import DefaultStrategy
+from splatlab.training.kernels import KernelConfig
+from splatlab.training.splat_config import SplatConfig
+
+
+@dataclass
+class DataConfig(SceneOptions):
+    grid: int | str = 1  # N×N tiles, or "auto"
+    batch_size: int = 1
+    memory_budget_gib: float | None = None  # of the GPU; None: all that is free
+    coarse: CoarseToFine = field(default_factory=CoarseToFine)
+    demo: DemoOptions = field(default_factory=DemoOptions)  # the scene where `path` is None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.path != "", "data.path is empty. Leave it out to train the demo scene.")
+        require(
+            self.grid == "auto" or (isinstance(self.grid, int) and self.grid >= 1),
+            f"data.grid must be 1 or more, or auto, not {self.grid}.",
+        )
+        require(self.batch_size >= 1, f"data.batch_size must be 1 or more, not {self.batch_size}.")
+        budget = self.memory_budget_gib
+        require(budget is None or 0 < budget < math.inf, "data.memory_budget_gib must be above 0.")
+
+
+@dataclass
+class ModelConfig(SplatConfig):
+    losses: dict[str, Any] = field(default_factory=dict)  # further ones, each with a `_target_`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, loss in self.losses.items():
+            require(
+                loss is None or (isinstance(loss, dict) and "_target_" in loss),
+                f"model.losses.{name} needs a _target_ that names its class.",
+            )
+
+
+class Accelerator(Enum):
+    auto = "auto"
+    cpu = "cpu"
+    gpu = "gpu"
+    cuda = "cuda"  # the same as `gpu`
+
+
+@dataclass
+class TrainerConfig:
+    """Intervals count optimizer steps, and 0 means never."""
+
+    max_steps: int = 30_000
+    nominal_steps: int | None = 30_000  # the length that schedules are stated for; None pins them
+    accelerator: Accelerator = Accelerator.auto
+    devices: int = 1
+    val_check_interval: int = 5000
+    log_every: int = 100  # the host waits for the device this often, and no more
+    checkpoint_every: int = 0
+    checkpoint_minutes: float = 5.0
+    initial_scores: bool = False  # also score the splats before the first step
+    save: bool = True  # False writes no checkpoint, PLY or renders
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "val_check_interval", "checkpoint_every", "checkpoint_minutes"):
+            value = getattr(self, name)
+            require(value >= 0, f"trainer.{name} must be 0 or more, not {value}.")
+        for name in ("nominal_steps", "log_every"):
+            value = getattr(self, name)
+            require(value is None or value >= 1, f"trainer.{name} must be 1 or more, not {value}.")
+        require(
+            self.devices == 1,
+            f"trainer.devices must be 1, not {self.devices}: a run uses one device. "
+            "CUDA_VISIBLE_DEVICES chooses which.",
+        )
+
+
+class LoggerBackend(Enum):
+    wandb = "wandb"  # and metrics.csv
+    csv = "csv"
+
+
+class WandbMode(Enum):
+    auto = "auto"  # online when logged in, unless wandb's own settings say otherwise
+    offline = "offline"
+
+
+@dataclass
+class LoggerConfig:
+    """All but `backend` are wandb's."""
+
+    backend: LoggerBackend = LoggerBackend.wandb
+    mode: WandbMode = WandbMode.auto
+    project: str | None = None  # by default $WANDB_PROJECT, or "splatlab"
+    entity: str | None = None
+    name: str | None = None  # by default the run folder's
+    group: str | None = None
+    tags: list[str] = field(default_factory=list)
+    id: str | None = None  # drawn when the run starts, and kept when it resumes
+    renders: int = 4  # held-out views to show at each validation
+
+    def __post_init__(self) -> None:
+        require(self.renders >= 0, f"logger.renders must be 0 or more, not {self.renders}.")
+
+
+@dataclass
+class RunConfig:
+    recipe: str = "auto"
+    seed: int = 0
+    out: str | None = None
+    overwrite: bool = False  # replace the run that `out` holds
+    resume: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    tiling: Tiling = field(default_factory=ExactTiling)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    strategy: Strategy = field(default_factory=DefaultStrategy)
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**63, f"seed must be from 0 to 2⁶³ − 1, not {self.seed}.")
+        for name in ("out", "resume"):
+            require(getattr(self, name) != "", f"{name} is empty. Name a folder, or leave it out.")
+        require(
+            self.data.depths or not self.model.depth_weight,
+            "model.depth_weight needs depth maps: set data.depths=true, on a scene that has them.",
+        )

@@ -1,0 +1,218 @@
+"""One training run, from its config to its folder.
+
+metrics = train(compose(["data.path=garden", "trainer.save=false", "logger=csv"]))
+"""
+
+import logging
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback
+
+from splatlab.config.convert import to_plain, to_yaml
+from splatlab.config.schema import LoggerBackend, RunConfig
+from splatlab.errors import SplatlabError, Stopped, require
+from splatlab.run.build import build_module, choose_device, fresh_gpu, with_demo_size
+from splatlab.run.wandb_tracker import WandbTracker
+from splatlab.splats.formats import write_ply
+from splatlab.splats.gaussians import Gaussians
+from splatlab.training.callbacks import Checkpoints, Diverged, Monitor, Validation, log_scores
+from splatlab.training.checkpoint import Checkpoint
+from splatlab.training.loop import StopRequest, fit
+from splatlab.training.meters import Meters, Totals
+from splatlab.training.run_folder import RunFolder, SavedRun, write_file, write_json
+from splatlab.training.scoring import Scores, score_views
+from splatlab.training.trackers import CsvTracker, Trackers
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+
+
+def train(
+    config: RunConfig, gaussians: Gaussians | None = None, callbacks: Sequence[Callback] = ()
+) -> Metrics:
+    """Train, and return what `metrics.json` holds. `gaussians` replace the first splats."""
+    device = choose_device(config.trainer.accelerator)
+    with fresh_gpu(device):
+        try:
+            return Run(config, device, gaussians).train(callbacks)
+        except torch.OutOfMemoryError as error:
+            raise SplatlabError(
+                "Out of GPU memory for the splats themselves. Lower strategy.max_gaussians, or "
+                "raise data.memory_budget_gib."
+            ) from error
+
+
+class Run:
+    """Building one writes nothing, so a run that cannot start leaves no folder behind."""
+
+    def __init__(
+        self, config: RunConfig, device: torch.device, gaussians: Gaussians | None = None
+    ) -> None:
+        saved = SavedRun.at(config.resume) if config.resume else SavedRun(None, None)
+        self._folder = RunFolder.at(config.out) if config.out else saved.folder
+        self._in_place = saved.folder is not None and self._folder == saved.folder
+        self._may_hold_run = self._in_place or config.overwrite
+        if self._folder is not None:
+            self._folder.check_free(self._may_hold_run)
+
+        checkpoint = Checkpoint.read(saved.checkpoint) if saved.checkpoint else None
+        if checkpoint is not None:
+            steps, last = checkpoint.steps_done, config.trainer.max_steps
+            require(steps <= last, f"{config.resume} is at step {steps}, past max_steps={last}.")
+            log.info("Resuming %s at step %d.", config.resume, steps)
+        elif config.resume:
+            log.info("%s stopped before its first checkpoint, and starts again.", config.resume)
+
+        self.config = replace(config, data=with_demo_size(config.data, device))
+        self.module = build_module(self.config, device, checkpoint, gaussians)
+        self.model = self.module.model
+        self.meters = Meters(device, Totals(**checkpoint.totals) if checkpoint else Totals())
+        self._tracker = Trackers()
+
+    def train(self, callbacks: Sequence[Callback] = ()) -> Metrics:
+        self.module.data.cache.warm()
+        folder = self._folder or RunFolder.create_dated()
+        metrics = None
+        with folder.claimed(self._may_hold_run):
+            try:
+                self._open(folder)
+                is_saved = self._fit(folder, callbacks)
+                scores = self._write_results(folder)  # these may fit where the checkpoint did not
+                require(
+                    is_saved or not self.config.trainer.save,
+                    f"{folder.splats} is written, but the last checkpoint is not. Make room, and "
+                    f"finish the run with resume={folder.path}",
+                )
+                metrics = self._metrics(scores)
+                write_json(folder.metrics, metrics)
+            finally:
+                self._tracker.close(metrics)
+        log.info("Trained for %.1f s. The run is in %s", metrics["train_seconds"], folder.path)
+        return metrics
+
+    def _open(self, folder: RunFolder) -> None:
+        config, model = self.config, self.model
+        if not self._in_place:
+            folder.clear()
+        elif model.steps_done < config.trainer.max_steps:
+            folder.mark_unfinished()
+        folder.remove_partial_files()
+        self.config = _as_saved(config, folder, keep_id=self._in_place or not config.resume)
+        write_file(folder.config, to_yaml(self.config))
+
+        grid, kernels = self.module.data.grid, self._kernels()
+        rows = {
+            "grid": f"{grid}×{grid} tiles" + (", auto" if config.data.grid == "auto" else ""),
+            "device": _device_name(model.device),
+            "kernels": ", ".join(f"{part} {variant}" for part, variant in kernels.items()),
+            "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",
+            "out": str(folder.path),
+        }
+        log.info("%s", "\n".join(f"{label:<8} {text}" for label, text in rows.items()))
+        self._tracker.members.append(CsvTracker(folder.history, model.steps_done))
+        if config.logger.backend is LoggerBackend.wandb:
+            self._tracker.members.append(WandbTracker(self.config, folder.path))
+
+    def _fit(self, folder: RunFolder, extra: Sequence[Callback]) -> bool:
+        """Take the steps. Returns whether a checkpoint holds the last of them."""
+        options, module, meters, tracker = (
+            self.config.trainer,
+            self.module,
+            self.meters,
+            self._tracker,
+        )
+        if options.initial_scores and self.model.steps_done == 0:
+            first = score_views(module, corrections=False, previews=self._previews)
+            meters.totals.initial_psnr = first.mean["psnr"]
+            meters.totals.initial_ssim = first.mean["ssim"]
+            log_scores(tracker, self.model, first.mean, first.previews)
+
+        stop = StopRequest()
+        periods = (options.checkpoint_every, options.checkpoint_minutes)
+        checkpoints = Checkpoints(
+            module, meters, folder.checkpoint, to_plain(self.config), *periods
+        )
+        callbacks = [
+            stop,
+            Monitor(module, meters, tracker, options.log_every),
+            *([checkpoints] if options.save else []),
+            *extra,
+            Validation(self.model, meters, tracker, options.val_check_interval, self._previews),
+        ]
+        with stop.listening():
+            try:
+                fit(module, callbacks)
+            except Diverged:
+                if options.save and all(p.isfinite().all() for p in self.model.state.params):
+                    checkpoints.try_to_save()
+                raise
+            is_saved = options.save and checkpoints.try_to_save()
+        if stop.signal is not None:
+            message = f"Stopped by {stop.signal.name} at step {self.model.steps_done}."
+            if is_saved:
+                message += f" Go on with resume={folder.path}"
+            raise Stopped(message, stop.signal)
+        return is_saved
+
+    def _write_results(self, folder: RunFolder) -> Scores:
+        model, save = self.model, self.config.trainer.save
+        if save:
+            antialiased = self.config.model.antialiased
+            write_ply(folder.splats, model.state.params, model.scene.frame, antialiased=antialiased)
+        renders = folder.renders if save else None
+        report = score_views(self.module, renders=renders, previews=self._previews)
+        log_scores(self._tracker, model, report.mean, report.previews)
+        return report.mean
+
+    def _metrics(self, scores: Scores) -> Metrics:
+        model = self.model
+        self.meters.sample_memory()
+        return {
+            **scores,
+            "steps": model.steps_done,
+            **asdict(self.meters.totals),
+            "grid": self.module.data.grid,
+            "num_gaussians": model.state.count,
+            "sh_degree": model.sh_degree,
+            "pixels_seen": model.pixels_seen,
+            "train_views": len(model.scene.train_ids),
+            "test_views": len(model.scene.test_ids),
+            "device": _device_name(model.device),
+            "kernels": self._kernels(),
+        }
+
+    def _kernels(self) -> dict[str, str]:
+        return self.model.kernels.in_use(self.config.model.bilagrid, self.config.model.pose_opt)
+
+    @property
+    def _previews(self) -> int:
+        options = self.config.logger
+        return options.renders if options.backend is LoggerBackend.wandb else 0
+
+
+def _as_saved(config: RunConfig, folder: RunFolder, keep_id: bool) -> RunConfig:
+    """The config that means the same from any working directory, and names its wandb run."""
+
+    def absolute(path: str | None) -> str | None:
+        return None if path is None else str(Path(path).expanduser().absolute())
+
+    run_id = config.logger.id if keep_id and config.logger.id else uuid.uuid4().hex[:12]
+    return replace(
+        config,
+        out=str(folder.path),
+        resume=None,
+        overwrite=False,
+        data=replace(config.data, path=absolute(config.data.path)),
+        model=replace(config.model, init_ply=absolute(config.model.init_ply)),
+        logger=replace(config.logger, id=run_id),
+    )
+
+
+def _device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

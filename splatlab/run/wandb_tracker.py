@@ -1,0 +1,103 @@
+"""Logging to Weights & Biases. It never prompts, and its failures never end a run."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from splatlab.config.convert import to_plain
+from splatlab.config.schema import RunConfig, WandbMode
+from splatlab.training.trackers import Tracker, Values
+
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 30.0
+
+
+class WandbTracker(Tracker):
+    def __init__(self, config: RunConfig, folder: Path) -> None:
+        self._logger: WandbLogger | None = None
+        self._failed = False
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        rank_zero_only.rank = 0  # Lightning would stay silent in all but a Slurm job's first task
+        with self._guarded():
+            mode = _mode(config.logger.mode)
+            try:
+                self._logger = _start(config, folder, mode)
+            except Exception as error:
+                if mode != "online":
+                    raise
+                log.warning("wandb cannot go online (%s), and logs offline.", error)
+                self._logger, mode = _start(config, folder, "offline"), "offline"
+            where = self._logger.experiment.url if mode == "online" else mode
+            log.info("%-8s %s", "wandb", where)
+
+    def log(self, step: int, values: Values) -> None:
+        if self._logger is not None and not self._failed:
+            with self._guarded():
+                self._logger.log_metrics({k: v for k, v in values.items() if v is not None}, step)
+
+    def log_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
+        if self._logger is not None and not self._failed and images:
+            with self._guarded():
+                self._logger.log_image("renders", [*images.values()], step, caption=[*images])
+
+    def close(self, summary: Mapping[str, Any] | None) -> None:
+        if self._logger is None:
+            return
+        run, self._logger = self._logger.experiment, None
+        with self._guarded():
+            run.summary.update(dict(summary or {}))
+        with self._guarded():
+            run.finish(exit_code=int(summary is None))
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                log.warning("wandb failed, and the run goes on without it: %s", error)
+            self._failed = True
+
+
+def _mode(wanted: WandbMode) -> str:
+    import wandb  # slow, and `logger=csv` does without
+
+    if wanted is WandbMode.offline:
+        return "offline"
+    configured = wandb.setup().settings.mode  # by WANDB_MODE or `wandb offline`
+    if configured != "online":
+        return configured
+    return "online" if wandb.login(prompt=False, verify=False) else "offline"
+
+
+def _start(config: RunConfig, folder: Path, mode: str) -> WandbLogger:
+    options = config.logger
+    logger = WandbLogger(
+        name=options.name or folder.name,
+        save_dir=folder,
+        id=options.id,
+        project=options.project or os.environ.get("WANDB_PROJECT", "splatlab"),
+        entity=options.entity,
+        group=options.group,
+        tags=options.tags or None,
+        mode=mode,
+        resume="allow" if mode == "online" else None,
+        settings={
+            "console": "off",
+            "silent": True,
+            "init_timeout": _CONNECT_SECONDS,
+            # Its system monitor competes with a host-bound loop, and may query cloud metadata.
+            "x_disable_stats": True,
+            "x_disable_meta": True,
+        },
+    )
+    logger.log_hyperparams(to_plain(config))
+    return logger

@@ -1,0 +1,168 @@
+"""The folder that holds a run, and the rules that keep one run from destroying another."""
+
+import itertools
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from splatlab.errors import SplatlabError, require
+from splatlab.files import replacing
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "RunFolder":
+        return cls(Path(path).expanduser().resolve())
+
+    @classmethod
+    def create_dated(cls) -> "RunFolder":
+        """A new folder under `outputs`, also where several runs start in one second."""
+        stem = time.strftime("outputs/%Y-%m-%d/%H-%M-%S")
+        for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
+            with writing(Path(name)):
+                Path(name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    Path(name).mkdir()
+                    break
+                except FileExistsError:
+                    continue
+        return cls.at(name)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        """Written last: a run that has it is finished."""
+        return self.path / "metrics.json"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def splats(self) -> Path:
+        return self.path / "splats.ply"
+
+    @property
+    def renders(self) -> Path:
+        return self.path / "renders"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "eval.json"
+
+    def check_free(self, may_hold_run: bool) -> None:
+        """Raise if another process works here or, unless that is allowed, a run is here."""
+        if self.path.exists():
+            require(self.path.is_dir(), f"out={self.path} is a file, not a folder.")
+            with self.claimed(may_hold_run):
+                pass
+
+    @contextmanager
+    def claimed(self, may_hold_run: bool) -> Iterator[None]:
+        """Hold the folder for this process. The system lifts the lock if the process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise SplatlabError(f"Another process is training in {self.path}.") from None
+        try:
+            found = [path.name for path in self._contents() if path.exists()]
+            require(
+                may_hold_run or not found,
+                f"{self.path} already holds a run ({', '.join(found)}). Go on with resume= in "
+                "place of out=, choose another out=, or replace it with overwrite=true.",
+            )
+            yield
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        """Remove the run, and leave whatever else is here."""
+        with writing(self.path):
+            for path in self._contents():
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+
+    def mark_unfinished(self) -> None:
+        """Remove the scores, which further steps would make untrue."""
+        self.metrics.unlink(missing_ok=True)
+        self.evaluation.unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
+        """What a killed process was writing."""
+        partial = ".partial-*"
+        for path in (
+            *self.path.glob(partial),
+            *self.checkpoint.parent.glob(partial),
+            *self.renders.rglob(partial),
+        ):
+            path.unlink(missing_ok=True)
+
+    def _contents(self) -> tuple[Path, ...]:
+        results = (self.metrics, self.evaluation, self.splats, self.renders)
+        return (*results, self.checkpoint, self.history, self.config)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What `resume=`, `eval` and `export` are pointed at."""
+
+    checkpoint: Path | None  # None if the run died before its first
+    folder: RunFolder | None  # None for a checkpoint that is not its run's latest
+
+    @classmethod
+    def at(cls, given: str | Path) -> "SavedRun":
+        path = Path(given).expanduser().resolve()
+        if path.is_file():
+            folder = RunFolder(path.parent.parent)
+            return cls(path, folder if folder.checkpoint == path else None)
+        require(path.is_dir(), f"{path} does not exist.")
+        folder = RunFolder(path)
+        if folder.checkpoint.is_file():
+            return cls(folder.checkpoint, folder)
+        require(folder.config.is_file(), f"{path} holds no run: it has no {folder.config.name}.")
+        require(not folder.metrics.exists(), f"{path} holds a finished run without a checkpoint.")
+        return cls(None, folder)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SplatlabError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """The file appears whole or not at all."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    """NaN and infinity, which JSON lacks, become null."""
+    finite = json.loads(json.dumps(values), parse_constant=lambda _: None)
+    write_file(path, json.dumps(finite, indent=2) + "\n")

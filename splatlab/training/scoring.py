@@ -1,0 +1,161 @@
+"""Scores of the held-out views. `psnr` and `ssim` are raw; a suffix labels each correction."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from splatlab.bilagrid import color_correct
+from splatlab.data.scene import Scene
+from splatlab.data.tiles import View
+from splatlab.geometry.alignment import align_cameras
+from splatlab.geometry.camera import Camera
+from splatlab.metrics import FrameScores
+from splatlab.training.evaluation import EvaluatedView
+from splatlab.training.run_folder import write_file
+from splatlab.training.splat_module import SplatModule
+
+ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
+_PIXELS_IN_FLIGHT = 50_000_000
+_PREVIEW_WIDTH = 1600
+
+Scores = dict[str, float | None]  # None where there is nothing to score
+Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
+
+
+@dataclass(frozen=True)
+class Report:
+    views: dict[str, Scores]  # by photo name
+    mean: Scores
+    previews: dict[str, np.ndarray]  # by photo name, from `preview`
+
+
+def score_views(
+    module: SplatModule,
+    corrections: bool = True,
+    renders: Path | None = None,  # where to write each photo beside its render
+    previews: int = 0,
+    lpips: Distance | None = None,
+) -> Report:
+    """The device renders one view while threads correct, score and encode the earlier ones."""
+    model, scene = module.model, module.model.scene
+    correct = corrections and model.grids is not None
+    cameras: dict[str, list[Camera]] = {"": [photo.camera for photo in scene.photos]}
+    if corrections and model.refiner is not None:
+        cameras[ALIGNED] = refined_cameras(scene, model.refiner.cam_to_world())
+
+    views: dict[str, Scores] = {scene.photos[index].name: {} for index in scene.test_ids}
+    shown: dict[str, np.ndarray] = {}
+
+    def finish(view: View, result: EvaluatedView, label: str) -> Scores:
+        if renders is not None and not label:
+            _write_render(renders, scene.photos[view.photo_id].name, result)
+        return _frame_scores(result, view.pixels.mask, label, correct, lpips)
+
+    largest = max(photo.camera.frame.area for photo in scene.photos)
+    workers = max(1, min(torch.get_num_threads(), 8, _PIXELS_IN_FLIGHT // largest))
+    pending: deque[tuple[str, Future[Scores]]] = deque()
+
+    def collect(leaving: int) -> None:
+        while len(pending) > leaving:
+            name, future = pending.popleft()
+            views[name] |= future.result()
+
+    with ThreadPoolExecutor(workers, thread_name_prefix="score") as pool:
+        for view in module.data.val_dataloader():
+            name = scene.photos[view.photo_id].name
+            for label, posed in cameras.items():
+                result = module.evaluate(replace(view, camera=posed[view.photo_id]))
+                pending.append((name, pool.submit(finish, view, result, label)))
+                if not label and len(shown) < previews:
+                    shown[name] = preview(result)
+                collect(leaving=workers)
+        collect(leaving=0)
+
+    names = ["psnr", "ssim", *(["lpips"] if lpips else [])]
+    labels = [pose + color for pose in cameras for color in ("", CORRECTED)[: 1 + correct]]
+    mean = {name + label: _mean(views.values(), name + label) for label in labels for name in names}
+    return Report(views, mean, shown)
+
+
+def raw_means(frames: Iterable[FrameScores]) -> Scores:
+    views = [_named(frame) for frame in frames]
+    return {name: _mean(views, name) for name in ("psnr", "ssim")}
+
+
+def refined_cameras(scene: Scene, trained: Tensor) -> list[Camera]:
+    """Every photo's camera, given the refined training poses `[P, 4, 4]`.
+
+    The others follow the similarity that takes the given training poses to the refined ones,
+    and so the drift of the scene. Nothing is fitted to a held-out photo.
+    """
+    given = np.stack([photo.camera.cam_to_world for photo in scene.photos])
+    train_ids, refined = list(scene.train_ids), trained.double().cpu().numpy()
+    poses = align_cameras(given[train_ids], refined).apply(given)
+    poses[train_ids] = refined
+    return [
+        replace(photo.camera, cam_to_world=pose)
+        for photo, pose in zip(scene.photos, poses, strict=True)
+    ]
+
+
+def preview(result: EvaluatedView) -> np.ndarray:
+    """The photo beside its render, small enough for a dashboard: `[H, W, 3]` uint8."""
+    image = _side_by_side(result)
+    shrink = _PREVIEW_WIDTH / image.shape[1]
+    if shrink >= 1:
+        return image
+    size = (_PREVIEW_WIDTH, max(1, round(image.shape[0] * shrink)))
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+
+
+def _frame_scores(
+    result: EvaluatedView, mask: Tensor | None, label: str, correct: bool, lpips: Distance | None
+) -> Scores:
+    photo = result.photo
+    variants = {label: (result.rendered, result.scores)}
+    if correct:
+        # The fit leaves out black pixels, and so the masked ones.
+        corrected = color_correct(
+            result.rendered, photo if mask is None else photo * mask[..., None]
+        )
+        frame = FrameScores()
+        frame.add(corrected, photo, mask)
+        variants[label + CORRECTED] = (corrected, frame)
+
+    scores: Scores = {}
+    for suffix, (image, frame) in variants.items():
+        named = _named(frame)
+        if lpips is not None:
+            unmasked = image if mask is None else image.where(mask[..., None], photo)
+            named["lpips"] = lpips(unmasked, photo) if frame.pixels else None
+        scores |= {name + suffix: value for name, value in named.items()}
+    return scores
+
+
+def _named(frame: FrameScores) -> Scores:
+    return (
+        {"psnr": frame.psnr, "ssim": frame.ssim} if frame.pixels else {"psnr": None, "ssim": None}
+    )
+
+
+def _mean(views: Iterable[Mapping[str, float | None]], name: str) -> float | None:
+    values = [value for view in views if (value := view[name]) is not None]
+    return statistics.fmean(values) if values else None
+
+
+def _side_by_side(result: EvaluatedView) -> np.ndarray:
+    halves = (image.numpy() for image in (result.photo, result.rendered))
+    return np.hstack([cv2.convertScaleAbs(half, alpha=255) for half in halves])
+
+
+def _write_render(folder: Path, name: str, result: EvaluatedView) -> None:
+    _, encoded = cv2.imencode(".png", cv2.cvtColor(_side_by_side(result), cv2.COLOR_RGB2BGR))
+    write_file(folder / f"{name.removesuffix('.png')}.png", encoded.tobytes())
