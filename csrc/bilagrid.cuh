@@ -59,16 +59,3 @@ __device__ inline float3 add_grey(float3 d_rgb, float d_grey) {
 }
 
 __device__ inline float3 load3(const float* p) { return make_float3(p[0], p[1], p[2]); }
-
-// A warp writes its first `count` lanes' colours to `out`. Trading them first makes each store
-// contiguous, which sends a third as many sectors to L2.
-__device__ inline void store_colours(float* out, float3 c, int count) {
-    const int lane = threadIdx.x % 32, turn = lane % 3;
-    // The lane's words are lane + 32 j, for j = 0, 1, 2, and lie in channels (turn + 2 j) % 3.
-    const float r = __shfl_sync(ALL_LANES, c.x, (lane + 32 * turn) / 3);
-    const float g = __shfl_sync(ALL_LANES, c.y, (lane + 32 * ((turn + 2) % 3)) / 3);
-    const float b = __shfl_sync(ALL_LANES, c.z, (lane + 32 * ((turn + 1) % 3)) / 3);
-    if (lane < 3 * count) out[lane] = turn == 0 ? r : turn == 1 ? g : b;
-    if (lane + 32 < 3 * count) out[lane + 32] = turn == 0 ? b : turn == 1 ? r : g;
-    if (lane + 64 < 3 * count) out[lane + 64] = turn == 0 ? g : turn == 1 ? b : r;
-}

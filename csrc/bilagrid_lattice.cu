@@ -55,6 +55,8 @@ struct Patch {
     long long pixel;   // the first pixel of the warp's first row
     int rows;          // the warp's
 
+    __device__ int rows_at(int column) const { return column < x.count ? rows : 0; }
+
     // Item (level, channel, side): where its upper node is in the grids, and it in a table row.
     __device__ long long node(int item) const {
         return corner + (item / 2 % 12 * LEVELS + item / 24) * (long long)(H * W) + item % 2;
@@ -112,19 +114,31 @@ __device__ inline float4 map_row(const float4* entry, int i, float fx) {
     return make_float4(a.x + fx * b.x, a.y + fx * b.y, a.z + fx * b.z, a.w + fx * b.w);
 }
 
-// The lane's pixel in each of the warp's rows, or zeros outside the patch.
-__device__ inline void load_column(float3 (&out)[ROWS], const float* image, const Patch& p, int w,
-                                   int column) {
-    const float* pixel = image + 3 * (p.pixel + column);
-    const int rows = column < p.x.count ? p.rows : 0;
+// The lane's pixel in each of the warp's first `rows` rows, and zeros below them.
+__device__ inline void load_column(float3 (&out)[ROWS], const float* pixel, int w, int rows) {
 #pragma unroll
     for (int row = 0; row < ROWS; row++, pixel += 3 * w)
         out[row] = row < rows ? load3(pixel) : make_float3(0, 0, 0);
 }
 
+// A warp writes its first `count` lanes' colours, each lane to the floats `word`[0, 32 and 64].
+// Trading them first makes each store contiguous, which sends a third as many sectors to L2.
+__device__ inline void store_colours(float* word, float3 c, int count) {
+    const int lane = threadIdx.x % 32, turn = lane % 3, words = 3 * count - lane;
+    const float r = __shfl_sync(ALL_LANES, c.x, (lane + 32 * turn) / 3);
+    const float g = __shfl_sync(ALL_LANES, c.y, (lane + 32 * ((turn + 2) % 3)) / 3);
+    const float b = __shfl_sync(ALL_LANES, c.z, (lane + 32 * ((turn + 1) % 3)) / 3);
+    const float3 own = turn == 0   ? make_float3(r, b, g)
+                       : turn == 1 ? make_float3(g, r, b)
+                                   : make_float3(b, g, r);
+    if (words > 0) word[0] = own.x;
+    if (words > 32) word[32] = own.y;
+    if (words > 64) word[64] = own.z;
+}
+
 // grids [N, 12, LEVELS, H, W]; rgb and out [B, h, w, 3]. index [B] is null for 0, 1, ..., and
 // offsets [B, 2] is null for (x0, y0).
-extern "C" __global__ void __launch_bounds__(256, 4) lattice_forward(
+extern "C" __global__ void __launch_bounds__(256, 3) lattice_forward(
     const float* __restrict__ grids, const float* __restrict__ rgb, float* __restrict__ out,
     const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
     int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
@@ -134,16 +148,18 @@ extern "C" __global__ void __launch_bounds__(256, 4) lattice_forward(
     if (p.x.count <= 0 || p.y.count <= 0) return;
     const int lane = threadIdx.x % 32;
     const float4* own_table = table + threadIdx.x / 32 * ROWS * ROW_STRIDE;
+    rgb += 3 * (p.pixel + lane);
+    out += 3 * p.pixel + lane;
 
     float3 colours[ROWS];
-    load_column(colours, rgb, p, w, lane);
+    load_column(colours, rgb, w, p.rows_at(lane));
     fill_table(table, grids, p);
     if (p.rows <= 0) return;
 
-    for (int start = 0; start < p.x.count; start += 32) {
+    for (int start = 0; start < p.x.count; start += 32, out += 96) {
         float3 next[ROWS];
-        load_column(next, rgb, p, w, start + 32 + lane);
-        float* target = out + 3 * (p.pixel + start);
+        load_column(next, rgb += 96, w, p.rows_at(start + 32 + lane));
+        float* target = out;
         const float fx = p.x.fraction(start + lane);
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
@@ -206,7 +222,7 @@ __device__ inline void flush_table(const float4* table, float* d_grids, const Pa
 }
 
 // Writes d_rgb and adds to d_grids.
-extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 4 : 5) lattice_backward(
+extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_backward(
     const float* __restrict__ grids, const float* __restrict__ rgb,
     const float* __restrict__ d_out, float* __restrict__ d_grids, float* __restrict__ d_rgb,
     const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
@@ -220,16 +236,19 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 4 : 5) lattice_ba
     float4* own_table = table + warp * ROWS * ROW_STRIDE;
     float4* staged_rgb = table + ROWS * (blockDim.x / 32 * ROW_STRIDE + warp * 2 * STAGE_STRIDE);
     float4* staged_d = staged_rgb + ROWS * STAGE_STRIDE;
+    rgb += 3 * (p.pixel + lane);
+    d_out += 3 * (p.pixel + lane);
+    d_rgb += 3 * p.pixel + lane;
 
     float3 colours[ROWS], gradients[ROWS];
-    load_column(colours, rgb, p, w, lane);
-    load_column(gradients, d_out, p, w, lane);
+    load_column(colours, rgb, w, p.rows_at(lane));
+    load_column(gradients, d_out, w, p.rows_at(lane));
     fill_table(table, grids, p);
 
     float4 sums[OWN_LEVELS][6] = {};
-    for (int start = 0; start < p.x.count && p.rows > 0; start += 32) {
+    for (int start = 0; start < p.x.count && p.rows > 0; start += 32, d_rgb += 96) {
         // A lane to a column: the colours' gradient.
-        float* target = d_rgb + 3 * (p.pixel + start);
+        float* target = d_rgb;
         const float fx = p.x.fraction(start + lane);
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
@@ -245,11 +264,12 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 4 : 5) lattice_ba
             for (int i = 0; i < 3; i++)
                 pull_row(map_row(low, i, fx), map_row(high, i, fx), c, z,
                          i == 0 ? d.x : i == 1 ? d.y : d.z, d_c, d_z);
-            store_colours(target, add_grey(d_c, d_z * z.rate), row < p.rows ? p.x.count - start : 0);
+            store_colours(target, add_grey(d_c, d_z * z.rate),
+                          row < p.rows ? p.x.count - start : 0);
             target += 3 * w;
         }
-        load_column(colours, rgb, p, w, start + 32 + lane);
-        load_column(gradients, d_out, p, w, start + 32 + lane);
+        load_column(colours, rgb += 96, w, p.rows_at(start + 32 + lane));
+        load_column(gradients, d_out += 96, w, p.rows_at(start + 32 + lane));
         __syncwarp();
 
         // A lane to a row and level: the grid's gradient, while the next columns arrive.

@@ -72,7 +72,8 @@ def slice(
 
     Returns "rgb" `[..., 3]` and, computed only when read, "rgb_affine_mats" `[..., 3, 4]`.
     """
-    grids, shape = bil_grids.grids, rgb.shape
+    grids: Tensor = bil_grids.grids
+    shape = tuple(rgb.shape)
     if not 2 <= len(shape) <= 5 or shape[-1] != 3 or not rgb.is_floating_point():
         raise BilagridError(f"rgb must be floats of shape [..., 3], not {rgb.dtype} {list(shape)}.")
     for name, tensor in (("rgb", rgb), ("xy", xy)):
@@ -164,7 +165,7 @@ def _stretches(sizes: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def _working_dtype(*tensors: Tensor) -> torch.dtype:
-    return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+    return torch.float64 if torch.float64 in [t.dtype for t in tensors] else torch.float32
 
 
 # These two skip the call when they can: on a GPU it takes about as long as the kernel.

@@ -10,3 +10,8 @@ def on_kernels(kernel_device, monkeypatch):
     if kernel_device.type == "cpu":
         monkeypatch.setattr(library, "uses_kernels", lambda grids: grids.dtype == torch.float32)
     return kernel_device
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -21,7 +21,7 @@ def by_lstsq(img, ref, rounds=5, eps=0.5 / 255):
 
 
 def test_equals_least_squares_on_the_whole_image(monkeypatch):
-    monkeypatch.setattr(color, "_CHUNK_PIXELS", 700)
+    monkeypatch.setattr(color, "_CPU_CHUNK_PIXELS", 700)
     img = (torch.rand(3000, 3).double() * 1.2 - 0.1).clamp(0, 1)
     ref = (1.3 * img**0.7 - 0.2 * img.roll(1, 1) + 0.02 * torch.randn_like(img)).clamp(0, 1)
     torch.testing.assert_close(color_correct(img, ref), by_lstsq(img, ref), atol=1e-9, rtol=0)

@@ -159,6 +159,14 @@ def test_wrong_arguments(change, message):
         slice(**good | change)
 
 
+def test_a_second_derivative_is_refused(on_kernels):
+    rgb = torch.rand(6, 7, 3, device=on_kernels, requires_grad=True)
+    out = correct(torch.randn(1, 12, *GRID, device=on_kernels), rgb, index=0)
+    (d_rgb,) = torch.autograd.grad(out.square().sum(), rgb, create_graph=True)
+    with pytest.raises(RuntimeError, match="twice"):
+        d_rgb.sum().backward()
+
+
 def test_too_small_a_grid():
     with pytest.raises(ValueError, match="2×2×2"):
         BilateralGrid(1, grid_W=1)
@@ -202,6 +210,7 @@ def test_total_variation_passes_opcheck(device):
 
 
 def check_compiled(device, backend):
+    torch.compiler.reset()
     module = BilateralGrid(3, *reversed(GRID)).to(device)
     module.grids.data.normal_()
     index = torch.tensor([[2], [0]], device=device)
@@ -228,6 +237,10 @@ def check_compiled(device, backend):
 
 def test_compiles_as_one_graph():
     check_compiled("cpu", "aot_eager")
+
+
+def test_compiles_around_the_kernels(on_kernels):
+    check_compiled(on_kernels, "aot_eager")
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@
 same code through a plain `autograd.Function`, since the dispatcher costs more than the kernels.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,10 +34,12 @@ def slice_grids(
     `index` is `[B]` or `[B, h, w]`. With no `xy`, images are crops of a photo of the given size,
     at (x, y) `offsets` `[B, 2]`, or at its origin. Integers are int64; the rest share one dtype.
     """
-    arguments = (grids, rgb, index, xy, offsets, photo_width, photo_height)
     if torch.compiler.is_compiling():
-        return slice_op(*arguments)
-    return _Slice.apply(*arguments) if uses_kernels(grids) else _slice_forward(*arguments)
+        return slice_op(grids, rgb, index, xy, offsets, photo_width, photo_height)
+    inputs = _contiguous(grids, rgb, index, xy, offsets)
+    inputs.append(Window(photo_width, photo_height))
+    _check_slice(*inputs)
+    return _Slice.apply(*inputs) if uses_kernels(grids) else _slice_twin(*inputs)
 
 
 def total_variation(grids: Tensor) -> Tensor:
@@ -65,7 +68,7 @@ def _check_slice(
     offsets: Tensor | None,
     window: Window,
 ) -> None:
-    shape, pixels = grids.shape, rgb.shape[:-1]
+    shape, pixels = tuple(grids.shape), tuple(rgb.shape)[:-1]  # plain tuples are quicker
     if len(shape) != 5 or shape[0] < 1 or shape[1] != 12 or min(shape[2:]) < 2:
         raise BilagridError(f"Grids must be [N, 12, L, H, W] from 2×2×2 up, not {list(shape)}.")
     if len(pixels) != 3 or rgb.shape[3] != 3:
@@ -91,7 +94,51 @@ def _contiguous(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _slice_forward(
+def _slice_twin(
+    grids: Tensor,
+    rgb: Tensor,
+    index: Tensor,
+    xy: Tensor | None,
+    offsets: Tensor | None,
+    window: Window,
+) -> Tensor:
+    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
+    return twins.slice_grids(grids, rgb, index, xy)
+
+
+def _kernel_gradients(
+    tensors: Sequence[Any], window: Window, d_out: Tensor, needs_xy: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    grids, rgb, index, xy, offsets = tensors
+    d_grids, d_xy = torch.zeros_like(grids), torch.empty_like(xy) if needs_xy else None
+    d_out = d_out.contiguous()
+    d_rgb = cuda.slice_backward(grids, rgb, index, xy, offsets, window, d_out, d_grids, d_xy)
+    return d_grids, d_rgb, d_xy
+
+
+def _first_order(backward: Callable) -> Callable:
+    """`once_differentiable`, at no cost unless the backward pass is being recorded."""
+    guarded = once_differentiable(backward)
+    return lambda ctx, d_out: (guarded if torch.is_grad_enabled() else backward)(ctx, d_out)
+
+
+class _Slice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, ctx.window = inputs
+        ctx.save_for_backward(*tensors)
+        return cuda.slice_forward(*inputs)
+
+    @staticmethod
+    @_first_order
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        needs_xy = ctx.needs_input_grad[3]
+        d_grids, d_rgb, d_xy = _kernel_gradients(ctx.saved_tensors, ctx.window, d_out, needs_xy)
+        return d_grids, d_rgb, None, d_xy, None, None
+
+
+@torch.library.custom_op("splatlab::bilagrid_slice", mutates_args=())
+def slice_op(
     grids: Tensor,
     rgb: Tensor,
     index: Tensor,
@@ -100,16 +147,14 @@ def _slice_forward(
     photo_width: int,
     photo_height: int,
 ) -> Tensor:
-    window = Window(photo_width, photo_height)
-    _check_slice(grids, rgb, index, xy, offsets, window)
-    if uses_kernels(grids):
-        grids, rgb, index, xy, offsets = _contiguous(grids, rgb, index, xy, offsets)
-        return cuda.slice_forward(grids, rgb, index, xy, offsets, window)
-    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
-    return twins.slice_grids(grids, rgb, index, xy)
+    inputs = _contiguous(grids, rgb, index, xy, offsets)
+    inputs.append(Window(photo_width, photo_height))
+    _check_slice(*inputs)
+    return cuda.slice_forward(*inputs) if uses_kernels(grids) else _slice_twin(*inputs)
 
 
-def _slice_backward(
+@torch.library.custom_op("splatlab::bilagrid_slice_backward", mutates_args=())
+def slice_backward_op(
     d_out: Tensor,
     needs_xy: bool,
     grids: Tensor,
@@ -126,43 +171,27 @@ def _slice_backward(
     if d_out.shape != rgb.shape or (needs_xy and xy is None):
         raise BilagridError("The gradient does not fit the arguments of the slice.")
     if uses_kernels(grids):
-        grids, rgb, index, xy, offsets, d_out = _contiguous(grids, rgb, index, xy, offsets, d_out)
-        d_grids = torch.zeros_like(grids)
-        d_xy = torch.empty_like(xy) if needs_xy and xy is not None else None
-        d_rgb = cuda.slice_backward(grids, rgb, index, xy, offsets, window, d_out, d_grids, d_xy)
-        return [d_grids, d_rgb] if d_xy is None else [d_grids, d_rgb, d_xy]
-    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
-    pullback = torch.func.vjp(lambda g, c, p: twins.slice_grids(g, c, index, p), grids, rgb, xy)[1]
-    return _contiguous(*pullback(d_out)[: 2 + needs_xy])
+        tensors = _contiguous(grids, rgb, index, xy, offsets)
+        gradients = _kernel_gradients(tensors, window, d_out, needs_xy)
+    else:
+        at = twins.lattice(rgb, window, offsets) if xy is None else xy
+        vjp = torch.func.vjp(lambda g, c, p: twins.slice_grids(g, c, index, p), grids, rgb, at)
+        gradients = vjp[1](d_out)
+    return _contiguous(*gradients[: 2 + needs_xy])
 
 
-def _save_slice(ctx: Any, inputs: tuple, output: Tensor | None = None) -> None:
+def _save_slice(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.photo_size = inputs[5:]
 
 
-def _pull_slice(ctx: Any, d_out: Tensor, backward: Any = _slice_backward) -> tuple:
+def _pull_slice(ctx: Any, d_out: Tensor) -> tuple:
     needs_xy = ctx.needs_input_grad[3]
-    d_grids, d_rgb, *d_xy = backward(d_out, needs_xy, *ctx.saved_tensors, *ctx.photo_size)
+    d_grids, d_rgb, *d_xy = slice_backward_op(d_out, needs_xy, *ctx.saved_tensors, *ctx.photo_size)
     return d_grids, d_rgb, None, d_xy[0] if needs_xy else None, None, None, None
 
 
-class _Slice(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save_slice(ctx, inputs)
-        return _slice_forward(*inputs)
-
-    backward = staticmethod(once_differentiable(_pull_slice))
-
-
-slice_op = torch.library.custom_op("splatlab::bilagrid_slice", _slice_forward, mutates_args=())
-slice_backward_op = torch.library.custom_op(
-    "splatlab::bilagrid_slice_backward", _slice_backward, mutates_args=()
-)
-slice_op.register_autograd(
-    lambda ctx, d_out: _pull_slice(ctx, d_out, slice_backward_op), setup_context=_save_slice
-)
+slice_op.register_autograd(_pull_slice, setup_context=_save_slice)
 slice_op.register_fake(lambda grids, rgb, *_: rgb.new_empty(rgb.shape))
 slice_backward_op.register_fake(
     lambda d_out, needs_xy, grids, rgb, index, xy, *_: [
@@ -190,7 +219,7 @@ class _Variation(torch.autograd.Function):
         return _variation_forward(grids)
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, d_total: Tensor) -> Tensor:
         return _variation_backward(d_total, *ctx.saved_tensors)
 
