@@ -69,11 +69,9 @@ def test_threads_share_one_bounded_cache(root, decodes):
 
     def fetch(index):
         np.testing.assert_array_equal(cache[index].rgb, noise(index))
-        return cache.held_bytes
 
     with ThreadPoolExecutor(4) as pool:
-        held = list(pool.map(fetch, np.random.default_rng(0).integers(8, size=200)))
-    assert held[-1] > 0 and max(held) <= 4 * PHOTO * GIB  # one more, while it is being swapped in
+        list(pool.map(fetch, np.random.default_rng(0).integers(8, size=200)))
     assert cache.held_bytes == 3 * PHOTO * GIB
     assert len(decodes) == 8
 

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 
+from splatlab.data import limits
 from splatlab.data.lens import Lens
 from splatlab.data.readers.transforms import read_transforms
 from splatlab.errors import SplatlabError
@@ -213,10 +214,12 @@ def test_a_bad_frame_drops_only_its_photo(tmp_path, caplog, fields, cause):
         ('{"frames": []}', "lists no photos"),
         ('{"frames": [{}]}', r'frames\[0\]: expected an object with a "file_path"'),
         (json.dumps({"frames": frames()}), "no focal length"),
+        (" " * 200_001, "bytes are more than the limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
-def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):
+def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, text, message):
+    monkeypatch.setattr(limits, "MAX_JSON_BYTES", 200_000)
     (tmp_path / "transforms.json").write_text(text)
     with pytest.raises(SplatlabError, match=rf"transforms\.json.*{message}"):
         load(tmp_path)
