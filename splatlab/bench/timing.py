@@ -42,11 +42,11 @@ class Activity(NamedTuple):
 def wall_time(step: Step, device: torch.device, seconds: float) -> Spread:
     """From an idle device to an idle device; for about `seconds`, and at least once."""
     samples: list[float] = []
-    _wait(device)
+    wait(device)
     while len(samples) < _MOST_REPEATS and sum(samples) < 1e3 * seconds:
         start = time.perf_counter()
         step()
-        _wait(device)
+        wait(device)
         samples.append(1e3 * (time.perf_counter() - start))
     return Spread.of(samples)
 
@@ -138,7 +138,7 @@ def costliest_kernels(steps: Sequence[Sequence[Activity]], count: int = 6) -> di
     return dict(Counter(totals).most_common(count))
 
 
-def _wait(device: torch.device) -> None:
+def wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
