@@ -119,8 +119,10 @@ def _train(arguments: argparse.Namespace) -> None:
 
     if arguments.cfg:
         print(launch.show(arguments.overrides, arguments.config_dir), end="")
+    elif arguments.multirun:
+        launch.multirun(arguments.overrides, arguments.config_dir)
     else:
-        launch.launch(arguments.overrides, arguments.multirun, arguments.config_dir)
+        launch.single(arguments.overrides, arguments.config_dir)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

@@ -33,7 +33,8 @@ class FrameScores:
             a, b = rendered[context.slices], photo[context.slices]
             inner = strip.relative_to(context).slices
             if mask is not None:
-                a = a.where(mask[context.slices][..., None], b)
+                # Black in both, or what the mask hides would reach the SSIM windows beside it.
+                a, b = (image.where(mask[context.slices][..., None], 0) for image in (a, b))
             errors = (a - b)[inner].square().mean(-1)
             similarities = ssim_map(_mirrored(a), _mirrored(b))[inner]
             if mask is not None:

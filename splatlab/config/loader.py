@@ -54,7 +54,11 @@ def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Ru
             override.key_or_group != "sweeps" and not override.is_sweep_override(),
             f"{override.input_line} asks for several runs: add -m.",
         )
-    return from_hydra(Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN))
+    config = Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN)
+    with explained():
+        if config.out is None and config.hydra.run.dir != ".":
+            config.out = escaped(config.hydra.run.dir)
+    return from_hydra(config)
 
 
 class Loader(ConfigLoaderImpl):
@@ -99,7 +103,10 @@ class Loader(ConfigLoaderImpl):
             config = load(overrides)
             recipe = config.hydra.runtime.choices.get("recipe") or "auto"
             config.recipe = self._saved.recipe if self._saved and recipe == "auto" else recipe
-            if config.out and "hydra.sweep.dir" not in self._named:
+            if config.out:
+                require(
+                    "hydra.sweep.dir" not in self._named, "Give out or hydra.sweep.dir, not both."
+                )
                 config.hydra.sweep.dir = escaped(str(Path(config.out).expanduser()))
 
         if run_mode is RunMode.RUN:

@@ -1,9 +1,11 @@
 """`splatlab train`: one run, or a Hydra multirun."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -13,21 +15,23 @@ from omegaconf import DictConfig
 
 from splatlab.config.convert import explained, from_hydra, to_yaml
 from splatlab.config.loader import PRIMARY, Loader, compose
-from splatlab.config.overrides import with_literal_paths
+from splatlab.config.overrides import parse, with_literal_paths
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError, require
 
 log = logging.getLogger(__name__)
 
 
-def launch(overrides: Sequence[str], multirun: bool, config_dir: Path | None = None) -> None:
-    if not multirun:
-        config = compose(overrides, config_dir)
-        if not config.out and not config.resume:
-            _keep_out_of_scene(config.data.path)
-        _train(config)
-        return
+def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | None:
+    """Returns the run's PSNR."""
+    config = compose(overrides, config_dir)
+    if not config.out and not config.resume:
+        _keep_out_of_scene(config.data.path)
+    return _train(config)
 
+
+def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
+    """Returns what the sweeper does."""
     overrides = with_literal_paths(overrides, multirun=True)
     hydra = Hydra("train", Loader(config_dir))
     GlobalHydra.instance().clear()
@@ -37,7 +41,10 @@ def launch(overrides: Sequence[str], multirun: bool, config_dir: Path | None = N
             shared = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
             if str(shared.hydra.sweep.dir).startswith("multirun/"):
                 _keep_out_of_scene(shared.data.path)
-            hydra.multirun(PRIMARY, train, [*overrides, "hydra.mode=MULTIRUN"])
+            swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
+            swept |= set(shared.hydra.sweeper.get("params") or ())
+            task = partial(train, swept=swept)
+            return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
     finally:
         GlobalHydra.instance().clear()
 
@@ -46,11 +53,13 @@ def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
     return to_yaml(compose(overrides, config_dir))
 
 
-def train(job: DictConfig) -> float | None:
+def train(job: DictConfig, swept: Collection[str] = ()) -> float | None:
     """One job of a multirun. Returns its PSNR, as the objective of Hydra's sweepers."""
     config, hydra = from_hydra(job), HydraConfig.get()
     folder, logger = Path(hydra.runtime.output_dir), config.logger
-    varied = [line for line in hydra.overrides.task if _is_varied(line)]
+    varied = [
+        str(o.input_line) for o in parse(list(hydra.overrides.task)) if o.key_or_group in swept
+    ]
     logger = replace(
         logger,
         group=logger.group or Path(hydra.sweep.dir).absolute().name,
@@ -59,13 +68,9 @@ def train(job: DictConfig) -> float | None:
     try:
         return _train(replace(config, out=str(folder), logger=logger))
     except SplatlabError as error:
-        log.error("Job %s failed: %s", hydra.job.num, error)  # Hydra reports only the first, last
+        # Hydra runs the other jobs, and only then raises the first error.
+        log.warning("Job %s failed: %s", hydra.job.num, error)
         raise
-
-
-def _is_varied(override: str) -> bool:
-    """Whether it belongs in a run's name."""
-    return override.partition("=")[0] not in ("out", "data.path", "+sweeps", "recipe")
 
 
 def _train(config: RunConfig) -> float | None:

@@ -27,6 +27,8 @@ class WandbTracker(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         rank_zero_only.rank = 0  # Lightning would stay silent in all but a Slurm job's first task
         with self._guarded():
+            import wandb  # slow, and `logger=csv` does without
+
             mode = _mode(config.logger.mode)
             try:
                 self._logger = _start(config, folder, mode)
@@ -34,6 +36,7 @@ class WandbTracker(Tracker):
                 if mode != "online":
                     raise
                 log.warning("wandb cannot go online (%s), and logs offline.", error)
+                wandb.teardown()  # frees the run's id
                 self._logger, mode = _start(config, folder, "offline"), "offline"
             where = self._logger.experiment.url if mode == "online" else mode
             log.info("%-8s %s", "wandb", where)
@@ -68,7 +71,7 @@ class WandbTracker(Tracker):
 
 
 def _mode(wanted: WandbMode) -> str:
-    import wandb  # slow, and `logger=csv` does without
+    import wandb
 
     if wanted is WandbMode.offline:
         return "offline"
@@ -79,10 +82,13 @@ def _mode(wanted: WandbMode) -> str:
 
 
 def _start(config: RunConfig, folder: Path, mode: str) -> WandbLogger:
+    import wandb
+
     options = config.logger
-    logger = WandbLogger(
+    # Left to itself, WandbLogger passes `wandb.init` an argument that draws a warning.
+    run = wandb.init(
         name=options.name or folder.name,
-        save_dir=folder,
+        dir=folder,
         id=options.id,
         project=options.project or os.environ.get("WANDB_PROJECT", "splatlab"),
         entity=options.entity,
@@ -99,5 +105,7 @@ def _start(config: RunConfig, folder: Path, mode: str) -> WandbLogger:
             "x_disable_meta": True,
         },
     )
+    run.define_metric("*", step_metric="trainer/global_step")
+    logger = WandbLogger(experiment=run)
     logger.log_hyperparams(to_plain(config))
     return logger

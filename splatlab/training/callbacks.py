@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tqdm import tqdm
 
 from splatlab.data.messages import listing
@@ -94,8 +95,10 @@ class Monitor(Callback):
         if self._records:
             self._flush()
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, _: Any, __: Any, exception: BaseException) -> None:
         self._bar.close()
+        if isinstance(exception, SIGTERMException):  # Lightning's way to end between two steps
+            self.on_train_end()
 
     def _flush(self) -> None:
         records, self._records = self._records, []

@@ -67,6 +67,10 @@ class RunFolder:
     def evaluation(self) -> Path:
         return self.path / "eval.json"
 
+    @property
+    def exports(self) -> Path:
+        return self.path / "export"
+
     def check_free(self, may_hold_run: bool) -> None:
         """Raise if another process works here or, unless that is allowed, a run is here."""
         if self.path.exists():

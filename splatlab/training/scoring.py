@@ -119,13 +119,13 @@ def preview(result: EvaluatedView) -> np.ndarray:
 def _frame_scores(
     result: EvaluatedView, mask: Tensor | None, label: str, correct: bool, lpips: Distance | None
 ) -> Scores:
-    photo = result.photo
+    def visible(image: Tensor) -> Tensor:
+        return image if mask is None else image * mask[..., None]
+
+    photo = visible(result.photo)
     variants = {label: (result.rendered, result.scores)}
     if correct:
-        # The fit leaves out black pixels, and so the masked ones.
-        corrected = color_correct(
-            result.rendered, photo if mask is None else photo * mask[..., None]
-        )
+        corrected = color_correct(result.rendered, photo)  # its fit leaves out black pixels
         frame = FrameScores()
         frame.add(corrected, photo, mask)
         variants[label + CORRECTED] = (corrected, frame)
@@ -134,8 +134,7 @@ def _frame_scores(
     for suffix, (image, frame) in variants.items():
         named = _named(frame)
         if lpips is not None:
-            unmasked = image if mask is None else image.where(mask[..., None], photo)
-            named["lpips"] = lpips(unmasked, photo) if frame.pixels else None
+            named["lpips"] = lpips(visible(image), photo) if frame.pixels else None
         scores |= {name + suffix: value for name, value in named.items()}
     return scores
 

@@ -1,0 +1,74 @@
+"""`splatlab export`: a run's splats and cameras, in the input's coordinates."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from splatlab.data.colmap_writer import write_colmap
+from splatlab.errors import SplatlabError
+from splatlab.geometry.camera import Camera
+from splatlab.geometry.frame import WorldFrame
+from splatlab.poses import PoseRefiner
+from splatlab.run.build import open_scene
+from splatlab.run.reopen import Trained, reopen
+from splatlab.splats.formats import write_ply, write_splat, write_spz
+from splatlab.training.run_folder import writing
+from splatlab.training.scoring import refined_cameras
+
+log = logging.getLogger(__name__)
+
+_WRITERS = {"ply": write_ply, "splat": write_splat, "spz": write_spz}
+
+
+def export(
+    path: str | Path, formats: Sequence[str], out: Path | None = None, overrides: Sequence[str] = ()
+) -> None:
+    """Writes `splats.<format>` and `sparse/0`. Only the latter needs the scene."""
+    run = reopen(path, overrides)
+    if out is None:
+        if run.folder is None:
+            raise SplatlabError(f"{path} is not the latest checkpoint of a run folder: add --out.")
+        out = run.folder.exports
+    gaussians, frame = run.checkpoint.gaussians, run.checkpoint.frame
+    for name, write in _WRITERS.items():
+        if name in formats:
+            file = out / f"splats.{name}"
+            count = write(file, gaussians, frame, antialiased=run.config.model.antialiased)
+            log.info("%s: %s splats of step %d", file, f"{count:,}", run.checkpoint.steps_done)
+    if "colmap" in formats:
+        _export_cameras(run, out / "sparse" / "0")
+
+
+def _export_cameras(run: Trained, folder: Path) -> None:
+    scene = open_scene(run.config.data, torch.device("cpu"), run.checkpoint)
+    if scene.reconstruction.resolve().is_relative_to(folder.parent.resolve()):
+        raise SplatlabError(f"{folder.parent} holds the scene's own model. Choose another --out.")
+    cameras = [photo.camera for photo in scene.photos]
+    if run.config.model.pose_opt:
+        given = torch.from_numpy(np.stack([cameras[i].cam_to_world for i in scene.train_ids]))
+        refiner = PoseRefiner(given, run.config.model.poses, use_cuda=False)
+        refiner.load_state_dict(run.checkpoint.model["poses"])
+        cameras = refined_cameras(scene, refiner.cam_to_world())
+    if any(photo.source.lens.distorts for photo in scene.photos):
+        log.warning("The cameras in %s are those of the photos after undistortion.", folder)
+
+    seeds = slice(0 if scene.points_are_random else None)
+    with writing(folder):
+        write_colmap(
+            folder,
+            [photo.name for photo in scene.photos],
+            [_in_input_frame(camera, scene.frame) for camera in cameras],
+            scene.frame.to_input(scene.points[seeds]),
+            scene.colors[seeds],
+        )
+    log.info("%s: %d %scameras", folder, len(cameras), "refined " * run.config.model.pose_opt)
+
+
+def _in_input_frame(camera: Camera, frame: WorldFrame) -> Camera:
+    pose = camera.cam_to_world.copy()
+    pose[:3, 3] = frame.to_input(camera.center)
+    return replace(camera, cam_to_world=pose)

@@ -1,0 +1,32 @@
+"""Opening a trained run, to look at it and not to train on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from splatlab.config.loader import compose
+from splatlab.config.schema import RunConfig
+from splatlab.errors import SplatlabError
+from splatlab.training.checkpoint import Checkpoint
+from splatlab.training.kernels import KernelConfig
+from splatlab.training.run_folder import RunFolder, SavedRun
+
+
+class Trained(NamedTuple):
+    config: RunConfig
+    checkpoint: Checkpoint
+    folder: RunFolder | None  # None for a checkpoint that is not its run's latest
+
+
+def reopen(path: str | Path, overrides: Sequence[str] = ()) -> Trained:
+    """Device and kernels suit this machine unless overridden. What only training uses is off."""
+    saved = SavedRun.at(path)
+    if saved.checkpoint is None:
+        raise SplatlabError(f"{path} has no checkpoint yet.")
+    config = compose(["trainer.accelerator=auto", *overrides, f"resume={saved.checkpoint}"])
+    if not any(override.startswith("kernels") for override in overrides):
+        config.kernels = KernelConfig()
+    config.model = replace(config.model, losses={}, half_sh_moments=False, visible_only=False)
+    config.strategy = replace(config.strategy, max_gaussians=None)  # or that many are reserved
+    return Trained(config, Checkpoint.read(saved.checkpoint), saved.folder)

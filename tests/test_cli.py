@@ -1,0 +1,56 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from splatlab.cli import main
+from splatlab.files import resource_dir
+
+ROOT = resource_dir("conf").parent
+
+
+def imported_by(arguments, cwd):
+    """The finished process, its stderr, and the modules that it imported."""
+    command = [sys.executable, "-X", "importtime", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    lines = done.stderr.splitlines()
+    modules = {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time")}
+    return done, [line for line in lines if not line.startswith("import time")], modules
+
+
+def test_a_mistake_is_one_line_before_lightning_loads(tmp_path):
+    done, errors, modules = imported_by([ROOT / "train.py", "data.grid=0"], tmp_path)
+    assert done.returncode == 1
+    assert errors == ["error: data.grid must be 1 or more, or auto, not 0."]
+    assert "hydra" in modules and "lightning" not in modules
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_loads_nothing_heavy():
+    done, _, modules = imported_by(["-m", "splatlab", "--help"], ROOT)
+    assert done.returncode == 0
+    assert all(name in done.stdout for name in ("train", "eval", "export", "doctor", "bench"))
+    assert "argparse" in modules and not modules & {"torch", "hydra", "numpy"}
+
+
+@pytest.mark.parametrize("name", ["train", "eval", "export", "doctor", "calibrate", "bench"])
+def test_each_command_has_help(name, capsys):
+    with pytest.raises(SystemExit) as left:
+        main([name, "--help"])
+    assert left.value.code == 0
+    assert f"usage: splatlab {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("argv", [[], ["trian"], ["export", "run", "--format", "obj"]])
+def test_bad_usage_exits_with_two(argv):
+    with pytest.raises(SystemExit) as left:
+        main(argv)
+    assert left.value.code == 2
+
+
+@pytest.mark.parametrize("flag", [["--cfg"], ["--cfg", "job"]])
+def test_cfg_prints_the_resolved_config(flag, capsys):
+    assert main(["train", "data.grid=3", *flag]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["recipe"], config["data"]["grid"]) == ("demo", 3)
