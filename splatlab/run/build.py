@@ -53,7 +53,10 @@ def fresh_gpu(device: torch.device) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # Hydra keeps it, and it would keep the splats
+        link: BaseException | None = error  # Hydra keeps it, and its frames would keep the splats
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
         raise
     finally:
         if on_gpu:

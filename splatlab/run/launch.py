@@ -18,6 +18,7 @@ from splatlab.config.loader import PRIMARY, Loader, compose
 from splatlab.config.overrides import parse, with_literal_paths
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError, require
+from splatlab.training.run_folder import writing
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
             swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
             swept |= set(shared.hydra.sweeper.get("params") or ())
             task = partial(train, swept=swept)
-            return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
+            with writing(Path(shared.hydra.sweep.dir)):  # Hydra makes the folders
+                return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
     finally:
         GlobalHydra.instance().clear()
 

@@ -4,6 +4,7 @@ metrics = train(compose(["data.path=garden", "trainer.save=false", "logger=csv"]
 """
 
 import logging
+import shlex
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -87,7 +88,7 @@ class Run:
                 require(
                     is_saved or not self.config.trainer.save,
                     f"{folder.splats} is written, but the last checkpoint is not. Make room, and "
-                    f"finish the run with resume={folder.path}",
+                    f"finish the run with resume={shlex.quote(str(folder.path))}",
                 )
                 metrics = self._metrics(scores)
                 write_json(folder.metrics, metrics)
@@ -156,7 +157,7 @@ class Run:
         if stop.signal is not None:
             message = f"Stopped by {stop.signal.name} at step {self.model.steps_done}."
             if is_saved:
-                message += f" Go on with resume={folder.path}"
+                message += f" Go on with resume={shlex.quote(str(folder.path))}"
             raise Stopped(message, stop.signal)
         return is_saved
 

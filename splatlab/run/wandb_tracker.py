@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch.loggers import WandbLogger
@@ -19,13 +19,16 @@ log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 30.0
 
+Mode = Literal["online", "offline", "disabled", "shared"]
+
 
 class WandbTracker(Tracker):
     def __init__(self, config: RunConfig, folder: Path) -> None:
         self._logger: WandbLogger | None = None
         self._failed = False
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        rank_zero_only.rank = 0  # Lightning would stay silent in all but a Slurm job's first task
+        # Lightning would stay silent in all but a Slurm job's first task.
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
         with self._guarded():
             import wandb  # slow, and `logger=csv` does without
 
@@ -70,7 +73,7 @@ class WandbTracker(Tracker):
             self._failed = True
 
 
-def _mode(wanted: WandbMode) -> str:
+def _mode(wanted: WandbMode) -> Mode:
     import wandb
 
     if wanted is WandbMode.offline:
@@ -81,7 +84,7 @@ def _mode(wanted: WandbMode) -> str:
     return "online" if wandb.login(prompt=False, verify=False) else "offline"
 
 
-def _start(config: RunConfig, folder: Path, mode: str) -> WandbLogger:
+def _start(config: RunConfig, folder: Path, mode: Mode) -> WandbLogger:
     import wandb
 
     options = config.logger

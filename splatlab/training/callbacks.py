@@ -147,10 +147,8 @@ class Validation(Callback):
         self._meters.stop_clock()
         self._frames, self._previews = [], {}
 
-    def on_validation_batch_end(
-        self, _: Any, __: Any, outputs: Any, *___: Any, **____: Any
-    ) -> None:
-        result: EvaluatedView = outputs
+    def on_validation_batch_end(self, *arguments: Any, **_: Any) -> None:
+        result: EvaluatedView = arguments[2]  # after the trainer and the module
         self._frames.append(result.scores)
         if len(self._previews) < self._preview_count:
             self._previews[self._model.scene.photos[result.photo_id].name] = preview(result)

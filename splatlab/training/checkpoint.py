@@ -56,9 +56,9 @@ class Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch writes checksums, but ignores them
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-            values = {field.name: content[field.name] for field in fields(cls)}
-            frame = WorldFrame(np.array(values["frame"]["origin"]), values["frame"]["scale"])
-            return cls(**values | {"frame": frame})
+            frame = content["frame"]
+            content["frame"] = WorldFrame(np.array(frame["origin"]), frame["scale"])
+            return cls(**{field.name: content[field.name] for field in fields(cls)})
 
     def check_scene(self, scene: Scene) -> None:
         """Raise unless `scene` has the photos and poses that these splats were trained on."""

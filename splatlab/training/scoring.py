@@ -1,9 +1,11 @@
 """Scores of the held-out views. `psnr` and `ssim` are raw; a suffix labels each correction."""
 
 import statistics
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,10 +26,12 @@ from splatlab.training.splat_module import SplatModule
 
 ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
 _PIXELS_IN_FLIGHT = 50_000_000
+_LARGEST_GPU_FRAME = 4_000_000  # pixels
 _PREVIEW_WIDTH = 1600
 
 Scores = dict[str, float | None]  # None where there is nothing to score
 Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
+Corrector = Callable[[Tensor, Tensor], Tensor]  # a render and its photo, to the corrected render
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def score_views(
 ) -> Report:
     """The device renders one view while threads correct, score and encode the earlier ones."""
     model, scene = module.model, module.model.scene
-    correct = corrections and model.grids is not None
+    correct = _color_corrector(model.device) if corrections and model.grids else None
     cameras: dict[str, list[Camera]] = {"": [photo.camera for photo in scene.photos]}
     if corrections and model.refiner is not None:
         cameras[ALIGNED] = refined_cameras(scene, model.refiner.cam_to_world())
@@ -80,7 +84,7 @@ def score_views(
         collect(leaving=0)
 
     names = ["psnr", "ssim", *(["lpips"] if lpips else [])]
-    labels = [pose + color for pose in cameras for color in ("", CORRECTED)[: 1 + correct]]
+    labels = [pose + color for pose in cameras for color in (("", CORRECTED) if correct else ("",))]
     mean = {name + label: _mean(views.values(), name + label) for label in labels for name in names}
     return Report(views, mean, shown)
 
@@ -116,8 +120,25 @@ def preview(result: EvaluatedView) -> np.ndarray:
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
 
 
+def _color_corrector(device: torch.device) -> Corrector:
+    """The CPU takes a second a megapixel, so frames that are cheap to hold go to the GPU."""
+    one_at_a_time = threading.Lock()
+
+    def correct(rendered: Tensor, photo: Tensor) -> Tensor:
+        if device.type == "cuda" and photo[..., 0].numel() <= _LARGEST_GPU_FRAME:
+            with one_at_a_time, suppress(torch.OutOfMemoryError):
+                return color_correct(rendered.to(device), photo.to(device)).cpu()
+        return color_correct(rendered, photo)
+
+    return correct
+
+
 def _frame_scores(
-    result: EvaluatedView, mask: Tensor | None, label: str, correct: bool, lpips: Distance | None
+    result: EvaluatedView,
+    mask: Tensor | None,
+    label: str,
+    correct: Corrector | None,
+    lpips: Distance | None,
 ) -> Scores:
     def visible(image: Tensor) -> Tensor:
         return image if mask is None else image * mask[..., None]
@@ -125,7 +146,7 @@ def _frame_scores(
     photo = visible(result.photo)
     variants = {label: (result.rendered, result.scores)}
     if correct:
-        corrected = color_correct(result.rendered, photo)  # its fit leaves out black pixels
+        corrected = correct(result.rendered, photo)  # its fit leaves out black pixels
         frame = FrameScores()
         frame.add(corrected, photo, mask)
         variants[label + CORRECTED] = (corrected, frame)

@@ -69,6 +69,7 @@ def test_jobs_get_numbered_folders(key, launched, tmp_path):
     [
         (["+sweeps=tiling"], "add -m"),
         (["-m", "+sweeps=tilling"], "There is no sweeps=tilling. Choose from"),
+        (["-m", "seed=0,1", f"out={__file__}/below"], "Cannot write"),
         (["-m", "data.grid=1,0"], "data.grid must be"),
         (["-m", "data.gird=1,2"], "Did you mean grid?"),
     ],
