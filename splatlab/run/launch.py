@@ -40,13 +40,16 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
     try:
         with explained():
             shared = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
-            if str(shared.hydra.sweep.dir).startswith("multirun/"):
+            folder = Path(shared.hydra.sweep.dir)
+            if folder.is_relative_to("multirun"):  # Hydra's default, named when the sweep starts
                 _keep_out_of_scene(shared.data.path)
+                folder = Path("multirun")
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
             swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
             swept |= set(shared.hydra.sweeper.get("params") or ())
             task = partial(train, swept=swept)
-            with writing(Path(shared.hydra.sweep.dir)):  # Hydra makes the folders
-                return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
+            return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
     finally:
         GlobalHydra.instance().clear()
 

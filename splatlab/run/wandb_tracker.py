@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 30.0
 
-Mode = Literal["online", "offline", "disabled", "shared"]
+Mode = Literal["online", "offline", "disabled"]
 
 
 class WandbTracker(Tracker):
@@ -79,8 +79,8 @@ def _mode(wanted: WandbMode) -> Mode:
     if wanted is WandbMode.offline:
         return "offline"
     configured = wandb.setup().settings.mode  # by WANDB_MODE or `wandb offline`
-    if configured != "online":
-        return configured
+    if configured not in ("online", "run"):
+        return "disabled" if configured == "disabled" else "offline"
     return "online" if wandb.login(prompt=False, verify=False) else "offline"
 
 
