@@ -1,31 +1,46 @@
 # @package _global_
 # A short run for the built-in scene.
 trainer:
-  max_steps: 600
-  nominal_steps: 600
-  val_check_interval: 200
+  max_steps: 400
+  nominal_steps: 400
+  val_check_interval: 100
   log_every: 20
   checkpoint_every: 100
   initial_scores: true
 
 model:
-  sh_degree_every: 100
+  sh_degree_every: 80
   lr:
-    means: 1.0e-3
-    log_scales: 1.0e-2
-    sh_dc: 1.0e-2
+    means: 2.0e-3
+    log_scales: 2.0e-2
+    quats: 1.0e-2
+    logit_opacities: 0.1
+    sh_dc: 2.0e-2
     sh_rest: 1.0e-3
-  grids:
+    means_final_fraction: 0.05
+  grids:  # the photos are small, and each is visited only a dozen times
+    width: 4
+    height: 4
+    levels: 2
+    lr: 5.0e-3
     warmup_steps: 20
+    final_lr_fraction: 0.1
+  poses:
+    lr: 1.0e-3
+    final_lr_fraction: 0.1
 
 strategy:
-  max_gaussians: 6000
-  refine_start: 50
-  refine_stop: 450
+  max_gaussians: 3000
+  refine_start: 60
+  refine_stop: 300
   refine_every: 50
 
 per_strategy:
   DefaultStrategy:
+    init_scale: 0.5
+    prune_size: 1.0
     reset_opacity: false
   MCMCStrategy:
+    init_scale: 0.5
     growth: 0.2
+    noise_lr: 5.0e3

@@ -1,7 +1,7 @@
 """Front-to-back alpha blending in plain torch, equal to gsplat's within rounding.
 
-The image is cut into small bins. Each (splat, bin) pair that overlaps is one row of a dense
-`[pairs, pixels of a bin]` table, so the cost follows the overlaps and not splats × pixels.
+The image is cut into small bins. Each (splat, bin) pair that overlaps is one column of a dense
+`[pixels of a bin, pairs]` table, so the cost follows the overlaps and not splats × pixels.
 """
 
 import torch
@@ -20,60 +20,62 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
     ids, bins = _overlaps(splats, box, columns, rows)
     sizes = torch.bincount(bins, minlength=columns * rows)
     ends = sizes.cumsum(0)
-    first, last = (ends - sizes)[bins], ends[bins] - 1
+    bins = bins.expand(BIN * BIN, -1)
 
-    pairs = splats.index_select(0, ids)
-    x, y, xx, xy, yy, opacity = pairs[:, :6, None].unbind(1)
-    inside = torch.arange(BIN * BIN, device=splats.device)
-    dx = (x - (bins % columns * BIN + box.x0 + 0.5)[:, None]) - (inside % BIN).to(x.dtype)
-    dy = (y - (bins // columns * BIN + box.y0 + 0.5)[:, None]) - (inside // BIN).to(y.dtype)
-    slope_x, slope_y = torch.addcmul(xx * dx, xy, dy), torch.addcmul(yy * dy, xy, dx)
-    distance = torch.addcmul(slope_x * dx, slope_y, dy)
-    # The cap keeps exp() away from denormals, which are slow.
-    raw_alpha = distance.clamp(max=40).mul_(-0.5).exp_().mul_(opacity)
+    pairs = splats.index_select(0, ids).T.contiguous()
+    x, y, xx, xy, yy, opacity = pairs[:6]
+    inside = torch.arange(BIN, device=splats.device, dtype=splats.dtype) + 0.5
+    dx = (x - (bins[0] % columns * BIN + box.x0)) - inside[None, :, None]
+    dy = (y - (bins[0] // columns * BIN + box.y0)) - inside[:, None, None]
+    power = torch.addcmul(opacity.log() - 0.5 * xx * dx * dx, xy * dx, dy, value=-1)
+    # The floors keep exp() away from denormals, which are slow.
+    raw_alpha = power.sub_(0.5 * yy * dy * dy).clamp_(min=-20).exp_().flatten(0, 1)
     alpha = raw_alpha.clamp(max=screen.MAX_ALPHA).mul_(raw_alpha >= screen.MIN_ALPHA)
+    clear = 1 - alpha
+    remaining = _sums_since(clear.log(), ends - sizes, bins).clamp_(min=-20).exp_()
+    odds = alpha.div_(clear).mul_(remaining > screen.MIN_TRANSMITTANCE)
+    weights = remaining.mul_(odds)
 
-    remaining = _running_sums(torch.log1p(-alpha), first).clamp_(min=-20).exp_()
-    odds = (alpha / (1 - alpha)).mul_(remaining > screen.MIN_TRANSMITTANCE)
-    weights = odds * remaining
-
-    values = pairs[:, screen.RGB_DEPTH if channels.depth else screen.RGB]
-    values = torch.cat([values, torch.ones_like(opacity)], 1)
-    binned = splats.new_zeros(columns * rows, values.shape[1], BIN * BIN)
-    binned.index_add_(0, bins, values[:, :, None] * weights[:, None, :])
-    image = binned.view(rows, columns, -1, BIN, BIN).permute(0, 3, 1, 4, 2)
+    blended = screen.RGB_DEPTH if channels.depth else screen.RGB
+    values = pairs[blended]
+    binned = splats.new_zeros(1 + len(values), BIN * BIN, rows * columns)
+    binned[0].scatter_add_(1, bins, weights)
+    for plane, value in zip(binned[1:], values, strict=True):
+        plane.scatter_add_(1, bins, weights * value)
+    image = binned.view(-1, BIN, BIN, rows, columns).permute(3, 1, 4, 2, 0)
     image = image.reshape(rows * BIN, columns * BIN, -1)[: box.height, : box.width]
 
     def pullback(grad: Rendering, into: Tensor) -> None:
-        padded = splats.new_zeros(rows * BIN, columns * BIN, values.shape[1])
+        padded = splats.new_zeros(rows * BIN, columns * BIN, len(binned))
         d_image = padded[: box.height, : box.width]
-        d_image[..., :3], d_image[..., -1] = grad.rgb, grad.alpha
+        d_image[..., 0], d_image[..., 1:4] = grad.alpha, grad.rgb
         if grad.depth is not None:
-            d_image[..., 3] = grad.depth
-        d_binned = padded.view(rows, BIN, columns, BIN, -1).permute(0, 2, 4, 1, 3)
-        d_pixels = d_binned.reshape(binned.shape).index_select(0, bins)
+            d_image[..., 4] = grad.depth
+        d_binned = padded.view(rows, BIN, columns, BIN, -1).permute(4, 1, 3, 0, 2)
+        shares = (plane.gather(1, bins).mul_(weights) for plane in d_binned.reshape(binned.shape))
 
-        gains = (d_pixels * values[:, :, None]).sum(1).mul_(weights)
-        so_far = _running_sums(gains, first)
-        behind = so_far.index_select(0, last).sub_(so_far)
-        d_log_alpha = gains.addcmul_(behind, odds, value=-1).mul_(raw_alpha <= screen.MAX_ALPHA)
+        d_pairs, gains = torch.zeros_like(pairs), next(shares)
+        for d_value, value, share in zip(d_pairs[blended], values, shares, strict=True):
+            torch.sum(share, 0, out=d_value)
+            gains.addcmul_(share, value)
+        minus_behind = _sums_since(gains, ends, bins)
+        d_power = gains.addcmul_(minus_behind, odds).mul_(raw_alpha <= screen.MAX_ALPHA)
+        d_power = d_power.unflatten(0, (BIN, BIN))
 
-        d_x, d_y = d_log_alpha * slope_x, d_log_alpha * slope_y
-        along_x = d_log_alpha * dx
-        d_pairs = torch.zeros_like(pairs)
-        d_pairs[:, 0], d_pairs[:, 1] = -d_x.sum(1), -d_y.sum(1)
-        d_pairs[:, 2] = -0.5 * (along_x * dx).sum(1)
-        d_pairs[:, 3] = -(along_x * dy).sum(1)
-        d_pairs[:, 4] = -0.5 * (d_log_alpha * dy * dy).sum(1)
-        d_pairs[:, screen.OPACITY] = d_log_alpha.sum(1) / opacity[:, 0]
-        d_values = d_pixels.mul_(weights[:, None, :]).sum(2)[:, :-1]
-        d_pairs[:, screen.RGB_DEPTH if channels.depth else screen.RGB] = d_values
+        by_dx, by_row = d_power.sum(0) * dx[0], d_power.sum(1)
+        by_dy = by_row * dy[:, 0]
+        sum_dx, sum_dy = by_dx.sum(0), by_dy.sum(0)
+        d_pairs[0], d_pairs[1] = -(xx * sum_dx + xy * sum_dy), -(yy * sum_dy + xy * sum_dx)
+        d_pairs[2], d_pairs[4] = -0.5 * (by_dx * dx[0]).sum(0), -0.5 * (by_dy * dy[:, 0]).sum(0)
+        d_pairs[3] = -((d_power * dx).sum(1) * dy[:, 0]).sum(0)
+        d_pairs[screen.OPACITY] = by_row.sum(0) / opacity
         if channels.absgrad:
-            d_pairs[:, screen.ABS_MEAN] = torch.stack([d_x.abs().sum(1), d_y.abs().sum(1)], 1)
-        into.index_add_(0, ids, d_pairs)
+            slopes = torch.stack([xx * dx + xy * dy, yy * dy + xy * dx])
+            d_pairs[screen.ABS_MEAN] = slopes.mul_(d_power).abs_().sum((1, 2))
+        into.T.index_add_(1, ids, d_pairs)
 
-    depth = image[..., 3] if channels.depth else None
-    return Blend(Rendering(image[..., :3], image[..., -1], depth), pullback)
+    depth = image[..., 4] if channels.depth else None
+    return Blend(Rendering(image[..., 1:4], image[..., 0], depth), pullback)
 
 
 def _overlaps(splats: Tensor, box: Box, columns: int, rows: int) -> tuple[Tensor, Tensor]:
@@ -81,25 +83,39 @@ def _overlaps(splats: Tensor, box: Box, columns: int, rows: int) -> tuple[Tensor
     ids = screen.touching(splats, box)
     ids = ids[splats[ids, screen.DEPTH].argsort(stable=True)]
     near = splats.index_select(0, ids)
-    centers = near[:, screen.MEAN] - near.new_tensor([box.x0, box.y0])
-    # The radii are rounded up, and pixel centres lie half a pixel inside their bin.
-    reach = near[:, screen.RADII] - 0.5
-    limit = near.new_tensor([columns, rows])
-    low = ((centers - reach) / BIN).floor().clamp_min(0).minimum(limit).long()
-    span = ((centers + reach) / BIN).ceil().clamp_min(0).minimum(limit).long() - low
+    y, reach = near[:, 1] - box.y0, near[:, screen.RADII.start + 1]
+    owner, row = _bins_between(y - reach, y + reach, rows)
 
-    counts = span[:, 0] * span[:, 1]
-    owner = torch.repeat_interleave(counts)
-    nth = torch.arange(len(owner), device=ids.device) - (counts.cumsum(0) - counts)[owner]
-    width = span[owner, 0]
-    bins = (low[:, 1] * columns + low[:, 0])[owner] + nth // width * columns + nth % width
-    bins, order = bins.sort(stable=True)
-    return ids[owner[order]], bins
+    # In each row of bins, the stretch of the ellipse within which alpha reaches MIN_ALPHA.
+    x, y, xx, xy, yy, opacity = near.index_select(0, owner)[:, :6].double().unbind(1)
+    limit = 2 * (opacity / screen.MIN_ALPHA).log().clamp_min(0) + 0.01
+    determinant = (xx * yy - xy * xy).clamp_min(1e-300)
+    top = row * BIN + box.y0 + 0.5 - y
+    edges = []
+    for side in (-1, 1):
+        dy = (-side * xy * (limit / (yy * determinant)).sqrt()).clamp(top, top + BIN - 1)
+        half_chord = (limit * xx - determinant * dy * dy).clamp_min(0).sqrt()
+        edges.append(x - box.x0 + (side * half_chord - xy * dy) / xx)
+    stretch, column = _bins_between(edges[0], edges[1], columns)
+
+    bins, order = (row.index_select(0, stretch) * columns + column).sort(stable=True)
+    return ids[owner].index_select(0, stretch.index_select(0, order)), bins
 
 
-def _running_sums(values: Tensor, first: Tensor) -> Tensor:
-    """Inclusive sums down `values [P, K]` that restart at each row's `first [P]`."""
+def _bins_between(low: Tensor, high: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Which interval and which bin `[P]`, for each bin with a pixel centre in an interval `[K]`."""
+    first = ((low + 0.5) / BIN).floor().nan_to_num(0).clamp(0, count).long()
+    stop = ((high - 0.5) / BIN).ceil().nan_to_num(0).clamp(0, count).long()
+    sizes = (stop - first).clamp_min(0)
+    interval = torch.repeat_interleave(sizes)
+    shift = (first + sizes - sizes.cumsum(0)).index_select(0, interval)
+    return interval, torch.arange(len(interval), device=low.device) + shift
+
+
+def _sums_since(values: Tensor, marks: Tensor, bins: Tensor) -> Tensor:
+    """The running sum of `values [K, P]`, minus what it was before the pair `marks[bin]`."""
     # One sum over all bins, in float64 so that subtracting the earlier bins loses nothing.
-    totals = values.new_zeros(len(values) + 1, values.shape[1], dtype=torch.float64)
-    torch.cumsum(values, 0, dtype=torch.float64, out=totals[1:])
-    return (totals[1:] - totals.index_select(0, first)).to(values.dtype)
+    totals = values.to(torch.float64, copy=True).cumsum_(1)
+    if totals.numel():
+        totals -= (totals.index_select(1, (marks - 1).clamp_min(0)) * (marks > 0)).gather(1, bins)
+    return totals.to(values.dtype)
