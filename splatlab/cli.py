@@ -38,6 +38,8 @@ examples:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    # Spinning threads make CPU training many times slower once anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     parser, commands = _parsers()
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or an error, and exits

@@ -23,22 +23,17 @@ from splatlab.training.run_folder import write_json
 
 _WINDOW = 20  # steps between two looks at the clock; the first window warms up
 _PROFILED_STEPS = 10
-_FUSIONS = [
-    ["kernels=stock"],
-    ["kernels=stock", "kernels.loss=cuda"],
-    ["kernels=stock", "kernels.loss=cuda", "kernels.binning=cuda"],
-    ["kernels=fused"],
-    ["kernels=fused", "kernels.raster=cuda"],
-]
+_FUSIONS = [[f"+fusion={name}"] for name in ("none", "loss", "binning", "step", "raster")]
 
 
 class _Stopwatch(Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def on_train_batch_end(self, _: Any, module: Any, *__: Any, **___: Any) -> None:
-        if module.model.steps_done % _WINDOW == 0:
-            timing.wait(module.model.device)
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        model = trainer.lightning_module.model
+        if model.steps_done % _WINDOW == 0:
+            timing.wait(model.device)
             self.times.append(time.perf_counter())
 
     @property

@@ -91,7 +91,7 @@ def sort(splats: Tensor, tile: CountedTile, packed: bool = False) -> tuple[Tenso
 
 
 def pack(splats: Tensor, tile: CountedTile, with_depth: bool) -> tuple[Tensor, ...]:
-    """Rows `[K]`, means from the tile's corner, conics, colours and opacities of a tile's splats."""
+    """Rows `[K]`, means from the corner, conics, colours and opacities of a tile's splats."""
     size, channels, words = tile.touching, 3 + with_depth, tile.marks.shape[0]
     shapes = [(size, 2), (size, 3), (size, channels), (size,)]
     outputs = (tile.ends.new_empty(size), *map(splats.new_empty, shapes))

@@ -71,17 +71,18 @@ class StockBackend:
         active = gaussians.sh_rest[:, : sh.basis_count(degree) - 1]
         coefficients = torch.cat([gaussians.sh_dc, active], 1)
 
-        def shade(directions: Tensor, coefficients: Tensor) -> Tensor:
-            return (evaluate(degree, directions, coefficients) + 0.5).clamp_min(0)
+        def shade(points: Tensor, eyes: Tensor, camera_ids: Tensor, bases: Tensor) -> Tensor:
+            directions = view_directions(points, eyes, camera_ids, self.pose_variant)
+            return (evaluate(degree, directions, bases) + 0.5).clamp_min(0)
 
         if not self.packed:
-            return [shade(gaussians.means - center, coefficients) for center in centers]
+            first = centers.new_zeros(gaussians.rows, dtype=torch.int64)
+            return [shade(gaussians.means, eye, first, coefficients) for eye in centers.split(1)]
         seen = [view.ids for view in views if view.ids is not None]
         ids = torch.cat(seen)
         camera_ids = torch.cat([torch.full_like(rows, i) for i, rows in enumerate(seen)])
         points = gaussians.means.index_select(0, ids)
-        directions = view_directions(points, centers, camera_ids, self.pose_variant)
-        colors = shade(directions, coefficients.index_select(0, ids))
+        colors = shade(points, centers, camera_ids, coefficients.index_select(0, ids))
         return colors.split([len(rows) for rows in seen]) if len(seen) > 1 else [colors]
 
 

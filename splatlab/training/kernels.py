@@ -89,11 +89,6 @@ class KernelConfig:
                 )
 
     def _step(self, ours: bool, packed: bool, parameter_losses: bool) -> Step:
-        require(
-            packed or self.pose in (None, PoseGradient.broadcast),
-            "Unpacked rendering always broadcasts the camera position: with model.packed=false, "
-            "leave kernels.pose out or set it to broadcast.",
-        )
         stock_only = {
             "kernels.pose": self.pose is not None,
             "model.packed=false": not packed,

@@ -93,8 +93,8 @@ class SplatModule(LightningModule):
         coarse = max(view.grid for view in views)
         if coarse >= max(limits):
             raise SplatlabError(
-                f"Out of GPU memory with {self.model.state.count} splats, even in {coarse}×{coarse} "
-                "tiles. Lower strategy.max_gaussians or data.batch_size, or set "
+                f"Out of GPU memory with {self.model.state.count} splats, even at grid {coarse}. "
+                "Lower strategy.max_gaussians or data.batch_size, or set "
                 "model.half_sh_moments=true."
             )
         grid = min(coarse + max(1, coarse // 2), max(limits))

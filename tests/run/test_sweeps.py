@@ -11,7 +11,7 @@ from splatlab.run import launch
 from tests.data.captures import write_colmap
 from tests.run.runs import arguments, metrics_of, wandb_runs
 
-JOBS = {"tiling": 6}
+JOBS = {"tiling": 6, "bilagrid": 8, "pose": 12, "kernels": 5}
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ COUNT = 203  # leaves the last block, and its last 16 bytes of SH, partly filled
 
 
 def step(backend, state, cameras, degree, number=1, **changes):
-    """One update from random screen gradients. Returns the screen splats, pose gradient, penalty."""
+    """One update from random screen gradients. Returns screen splats, pose gradient, penalty."""
     like = state.params.means
     projection = backend.project(state.params, cameras, cases.poses_of(cameras, like), degree, True)
     generator = torch.Generator().manual_seed(number)

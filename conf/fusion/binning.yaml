@@ -1,0 +1,6 @@
+# @package _global_
+# Adds binning.
+kernels:
+  preset: stock
+  loss: cuda
+  binning: cuda

@@ -1,0 +1,5 @@
+# @package _global_
+# Adds blending.
+kernels:
+  preset: fused
+  raster: cuda

@@ -1,0 +1,5 @@
+# What does each of our kernels gain? conf/fusion turns them on in turn.
+hydra:
+  sweeper:
+    params:
+      +fusion: none,loss,binning,step,raster

@@ -1,0 +1,10 @@
+# What does pose refinement cost on the stock step, with each camera-position gradient?
+kernels:
+  step: stock
+
+hydra:
+  sweeper:
+    params:
+      model.packed: true,false
+      model.pose_opt: false,true
+      kernels.pose: cuda,broadcast,indexed
