@@ -17,6 +17,10 @@ class Tiling(ABC):
     def view(self, photo_id: int, camera: Camera, pixels: Pixels, grid: int, index: int) -> View:
         """A photo's `index`th training sample."""
 
+    def batch_share(self, grid: int) -> float:
+        """How many photos the optimizer takes a view for, when it scales its rates."""
+        return 1.0
+
 
 @dataclass
 class ExactTiling(Tiling):
@@ -32,6 +36,11 @@ class ExactTiling(Tiling):
 @dataclass
 class PerTileTiling(Tiling):
     """Each tile is a sample of its own, with its cropped camera and its own update."""
+
+    scale_rates: bool = True  # Adam takes a tile for a batch of 1/N² photos
+
+    def batch_share(self, grid: int) -> float:
+        return 1 / grid**2 if self.scale_rates else 1.0
 
     def views_per_photo(self, grid: int) -> int:
         return grid * grid

@@ -30,6 +30,7 @@ class Batch:
 
     step: int
     views: tuple[View, ...]
+    size: float  # in photos, for the optimizer's rates
 
 
 class TileDataModule(LightningDataModule):
@@ -69,7 +70,7 @@ class TileDataModule(LightningDataModule):
             epoch, nth = divmod(position, samples)
             photo, index = divmod(int(_shuffled(samples, self.seed, epoch)[nth]), per_photo)
             views.append(self._train_view(self.scene.train_ids[photo], index, step))
-        return Batch(step, tuple(views))
+        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(self.grid))
 
     def whole_view(self, photo_id: int) -> View:
         """A photo at full size in the run's grid, as evaluation takes it."""

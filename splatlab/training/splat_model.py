@@ -71,9 +71,10 @@ class SplatModel:
     def evaluation_background(self) -> Color:
         return (0.0, 0.0, 0.0) if self._background is Background.black else (1.0, 1.0, 1.0)
 
-    def update(self, views: Sequence[View]) -> Tensor:
+    def update(self, views: Sequence[View], batch: float) -> Tensor:
         """One optimizer step. Returns the weighted terms of `loss_names`, without waiting for them.
 
+        For a `batch` of B photos, learning rates scale by √B and Adam's betas become β^B.
         If memory runs out, nothing has changed. If the loss is not finite, no parameter changes.
         """
         context = self._context()
@@ -84,10 +85,11 @@ class SplatModel:
         projection, losses, skip = self.tiled_step.differentiate(
             self.state.params, views, poses, self._backgrounds(views), self.sh_degree
         )
-        pose_grads = projection.update(self.state, self._plan(views, context, losses, skip))
+        plan = self._plan(views, batch, context, losses, skip)
+        pose_grads = projection.update(self.state, plan)
         del projection
 
-        progress, lr_scale = self.schedule.progress(context.step), math.sqrt(len(views))
+        progress, lr_scale = self.schedule.progress(context.step), math.sqrt(batch)
         if self.refiner and pose_grads:
             self.refiner.update(indices, pose_grads, progress, skip, lr_scale)
         if self.grids:
@@ -135,9 +137,14 @@ class SplatModel:
         return [(draw(), draw(), draw()) for _ in views]
 
     def _plan(
-        self, views: Sequence[View], context: StepContext, losses: Tensor, skip: Tensor
+        self,
+        views: Sequence[View],
+        batch: float,
+        context: StepContext,
+        losses: Tensor,
+        skip: Tensor,
     ) -> Update:
-        lr, strategy, batch = self.config.lr, self.strategy, len(views)
+        lr, strategy = self.config.lr, self.strategy
         decay = lr.means_final_fraction ** self.schedule.progress(context.step)
         means_lr = lr.means * self.scene.scale * decay
         rates = (means_lr, lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -58,7 +59,7 @@ class SplatModule(LightningModule):
         return None
 
     def training_step(self, batch: Batch, batch_index: int) -> None:
-        losses = self._within_memory(self.model.update, batch.views)
+        losses = self._within_memory(partial(self.model.update, batch=batch.size), batch.views)
         self.model.finish_step(batch.views)
         self.last_step = StepRecord(batch.step, tuple(v.photo_id for v in batch.views), losses)
         if self.data.can_regrid:

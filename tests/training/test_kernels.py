@@ -1,0 +1,51 @@
+import pytest
+
+from splatlab.errors import SplatlabError
+from splatlab.ops.view_directions import PoseGradient
+from splatlab.training.kernels import KernelConfig, Op, Preset, Raster, Step
+
+
+def used(on_gpu=True, packed=True, parameter_losses=False, **settings):
+    kernels = KernelConfig(**settings).resolve(on_gpu, packed, parameter_losses)
+    return kernels.in_use(bilagrid=True, pose_opt=True)
+
+
+def test_presets():
+    ours = {"loss": "cuda", "binning": "cuda", "bilagrid": "cuda", "pose_update": "cuda"}
+    assert used() == {"step": "fused", "raster": "gsplat", "pose": "fused", **ours}
+    assert set(used(preset=Preset.stock).values()) == {"stock", "torch", "gsplat", "broadcast"}
+    assert set(used(on_gpu=False).values()) == {"stock", "torch", "broadcast"}
+
+
+def test_corrections_that_are_off_are_not_reported():
+    reported = KernelConfig().resolve(True).in_use(bilagrid=False, pose_opt=False)
+    assert list(reported) == ["step", "loss", "binning", "raster"]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"pose": PoseGradient.indexed}, {"packed": False}, {"parameter_losses": True}]
+)
+def test_stock_only_settings_select_the_stock_step_or_are_refused(setting):
+    assert used(**setting)["step"] == "stock"
+    for fused in ({"preset": Preset.fused}, {"step": Step.fused}):
+        with pytest.raises(SplatlabError, match="belongs to the stock step"):
+            used(**setting, **fused)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"preset": Preset.fused}, {"bilagrid": Op.cuda}, {"raster": Raster.gsplat}]
+)
+def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
+    with pytest.raises(SplatlabError, match="needs a CUDA GPU"):
+        used(on_gpu=False, **setting)
+
+
+def test_a_recipe_prefers_our_blending_only_where_it_can_run():
+    def raster(**settings):
+        return used(prefer_cuda_raster=True, **settings)["raster"]
+
+    assert raster() == "cuda"
+    assert raster(raster=Raster.gsplat) == raster(preset=Preset.stock) == "gsplat"
+    assert raster(on_gpu=False) == "torch"
+    with pytest.raises(SplatlabError, match="cannot blend"):
+        used(raster=Raster.cuda, binning=Raster.gsplat)
