@@ -26,7 +26,7 @@ model:
     warmup_steps: 20
     final_lr_fraction: 0.1
   poses:
-    lr: 1.0e-3
+    lr: 3.0e-3
     final_lr_fraction: 0.1
 
 strategy:
