@@ -30,7 +30,8 @@ def composite(rendering: Rendering, photo: Photo) -> tuple[Tensor, Tensor]:
     rendered, wanted = rendering.rgb, photo.rgb.to(rendering.rgb.dtype) / 255
     if photo.alpha is None and not any(photo.background):
         return rendered, wanted
-    background = wanted.new_tensor(photo.background)
+    background = torch.tensor(photo.background, dtype=wanted.dtype)
+    background = background.to(wanted.device, non_blocking=True)
     if photo.alpha is not None:
         wanted = torch.lerp(background, wanted, photo.alpha[..., None].to(wanted.dtype) / 255)
     return rendered + (1 - rendering.alpha[..., None]) * background, wanted

@@ -53,12 +53,14 @@ class SplatState:
 
     def reserve(self, capacity: int) -> None:
         """Grow one buffer at a time, the largest first, which keeps the peak low."""
-        for name in sorted(self._buffers, key=lambda name: -self._buffers[name].nbytes):
-            buffer = self._buffers[name]
-            if len(buffer) < capacity:
-                self._buffers[name] = buffer.new_empty(capacity, *buffer.shape[1:])
-                self._buffers[name][: self.count] = buffer[: self.count]
-                self._resize(self.count)
+        short = [name for name, buffer in self._buffers.items() if len(buffer) < capacity]
+        for name in sorted(short, key=lambda name: -self._buffers[name].nbytes):
+            grown = self._buffers[name].new_empty(capacity, *self._buffers[name].shape[1:])
+            grown[: self.count] = self._buffers[name][: self.count]
+            self._buffers[name] = grown
+            self._resize(self.count)
+        if short:
+            torch.cuda.empty_cache()  # the old blocks are too small ever to be used again
 
     def make_room(self, rows: int) -> int:
         """Prepare to append `rows` splats. Returns how many of them fit in memory."""
