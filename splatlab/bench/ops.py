@@ -15,6 +15,7 @@ from splatlab import __version__
 from splatlab.bench import timing
 from splatlab.bench.bilagrid_cases import slice_cases, total_variation_cases
 from splatlab.bench.case import Case, Setting
+from splatlab.bench.loss_cases import photometric_cases
 from splatlab.bench.plots import plot
 from splatlab.bench.pose_cases import view_direction_cases
 from splatlab.bench.results import Row, compare, table
@@ -22,7 +23,7 @@ from splatlab.errors import SplatlabError
 from splatlab.files import replacing
 
 # To add an op, list a function that takes a `Setting` and yields each `Case`.
-SUITES = [slice_cases, total_variation_cases, view_direction_cases]
+SUITES = [slice_cases, total_variation_cases, view_direction_cases, photometric_cases]
 
 _SECONDS_A_ROW, _QUICK_SECONDS_A_ROW = 0.15, 0.03
 _MOST_PROFILED = 20

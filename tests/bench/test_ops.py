@@ -12,7 +12,7 @@ from splatlab.bench.results import PEER, Row, compare, table
 from splatlab.bench.timing import Activity, Spread
 from splatlab.errors import SplatlabError
 
-OPS = {"slice_regular", "slice_random", "total_variation", "view_directions"}
+OPS = {"slice_regular", "slice_random", "total_variation", "view_directions", "photometric"}
 MARK = Activity("at::cuda::(anonymous namespace)::spin_kernel(long)", 0.001)
 
 
