@@ -1,8 +1,8 @@
-"""The positions and colours of a PLY point cloud."""
+"""The vertices of a PLY file, and the point cloud that they describe."""
 
 import warnings
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -29,26 +29,42 @@ _TYPES = {
 }
 
 
+class Vertices(NamedTuple):
+    table: np.ndarray  # [N], with a field for each property; from text, all are float64
+    types: dict[str, str]  # each property's numpy code, as the header declares it
+
+
 def read_ply_points(path: Path) -> Points:
-    try:
-        with path.open("rb") as file:
-            encoding, count, types = _read_header(file)
-            if count == 0:
-                return NO_POINTS
-            layout = np.dtype([(name, _BYTE_ORDERS[encoding] + types[name]) for name in types])
-            smallest = 2 * len(types) - 1 if encoding == "ascii" else layout.itemsize
-            if count * smallest > path.stat().st_size - file.tell():
-                raise SplatlabError(f"the file is cut off: its {count:,} points do not fit in it")
-            limits.check_count(count, limits.MAX_POINTS, "points", "the header")
-            if encoding == "ascii":
-                table = _read_ascii(file, count, list(types))
-            else:
-                table = np.fromfile(file, layout, count)
-    except SplatlabError as error:
-        raise SplatlabError(f"{path}: {error}.") from None
+    table, types = read_vertices(path, "points")
+    if not len(table):
+        return NO_POINTS
     with np.errstate(all="ignore"):
         xyz = np.column_stack([table[axis] for axis in "xyz"]).astype(np.float64)
         return Points(xyz, _colors(table, types))
+
+
+def read_vertices(path: Path, noun: str) -> Vertices:
+    """They have at least x, y and z. Errors call them `noun`."""
+    try:
+        with path.open("rb") as file:
+            encoding, count, types = _read_header(file)
+            layout = np.dtype([(name, _BYTE_ORDERS[encoding] + types[name]) for name in types])
+            smallest = 2 * len(types) - 1 if encoding == "ascii" else layout.itemsize
+            if count * smallest > path.stat().st_size - file.tell():
+                raise SplatlabError(f"the file is cut off: its {count:,} {noun} do not fit in it")
+            limits.check_count(count, limits.MAX_POINTS, noun, "the header")
+            if encoding != "ascii":
+                return Vertices(np.fromfile(file, layout, count), types)
+            table = _read_ascii(file, count, list(types))
+            if len(table) < count:
+                raise SplatlabError(
+                    f"the file is cut off: it has {len(table):,} of {count:,} {noun}"
+                )
+            return Vertices(table, types)
+    except OSError as error:
+        raise SplatlabError(f"Cannot read {path}: {error.strerror}.") from error
+    except SplatlabError as error:
+        raise SplatlabError(f"{path}: {error}.") from None
 
 
 def _read_header(file: BinaryIO) -> tuple[str, int, dict[str, str]]:
@@ -61,6 +77,10 @@ def _read_header(file: BinaryIO) -> tuple[str, int, dict[str, str]]:
         match file.readline(limits.MAX_NAME_BYTES).decode("ascii", "replace").split():
             case ["format", encoding, _]:
                 pass
+            case ["element", "chunk", _]:
+                raise SplatlabError(
+                    "this is a compressed PLY. Unpack it with `splat-transform IN.ply OUT.ply`"
+                )
             case ["element", element, size] if size.isdigit() and len(size) < 20:
                 if element == "vertex":
                     count = int(size)
@@ -83,14 +103,11 @@ def _read_ascii(file: BinaryIO, count: int, names: list[str]) -> np.ndarray:
     layout = [(name, "f8") for name in names]
     try:
         with warnings.catch_warnings(action="ignore"):  # about blank lines
-            table = np.loadtxt(
+            return np.loadtxt(
                 file, layout, converters=to_float, max_rows=count, ndmin=1, encoding="latin-1"
             )
     except ValueError as error:
         raise SplatlabError(f"among the vertices, {error}".partition(";")[0]) from None
-    if len(table) < count:
-        raise SplatlabError(f"the file is cut off: it has {len(table):,} of {count:,} points")
-    return table
 
 
 def _colors(table: np.ndarray, types: dict[str, str]) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from splatlab import __version__
-from splatlab.data.readers import ply as point_ply
+from splatlab.data.readers.ply import read_vertices
 from splatlab.errors import SplatlabError
 from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
@@ -52,7 +52,7 @@ def write_ply(
 
 def read_ply(path: Path, frame: WorldFrame, sh_degree: int) -> Gaussians:
     """Splats stored in the input's frame, as float32 on the CPU in the training frame."""
-    table = _read_vertices(path)
+    table = read_vertices(path, "splats").table
     stored_degree = _stored_degree(path, table.dtype.names or ())
     if stored_degree != sh_degree:
         action = "padded with zeros" if stored_degree < sh_degree else "cut"
@@ -86,29 +86,6 @@ def _header(count: int, bases: int, antialiased: bool) -> bytes:
         "end_header\n",
     ]
     return "\n".join(lines).encode()
-
-
-def _read_vertices(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
-            if b" packed_position" in file.read(4096):
-                raise SplatlabError(
-                    "this is a compressed PLY. Unpack it with `splat-transform IN.ply OUT.ply`"
-                )
-            file.seek(0)
-            encoding, count, types = point_ply._read_header(file)
-            order = point_ply._BYTE_ORDERS[encoding]
-            layout = np.dtype([(name, order + kind) for name, kind in types.items()])
-            smallest = 2 * len(types) - 1 if encoding == "ascii" else layout.itemsize
-            if count * smallest > path.stat().st_size - file.tell():
-                raise SplatlabError(f"the file is cut off: its {count:,} splats do not fit in it")
-            if encoding == "ascii":
-                return point_ply._read_ascii(file, count, list(types))
-            return np.fromfile(file, layout, count)
-    except OSError as error:
-        raise SplatlabError(f"Cannot read {path}: {error.strerror}.") from error
-    except SplatlabError as error:
-        raise SplatlabError(f"{path}: {error}.") from None
 
 
 def _stored_degree(path: Path, names: tuple[str, ...]) -> int:
