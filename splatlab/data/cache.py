@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 import threading
-from collections import OrderedDict
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -31,27 +30,28 @@ _FORMAT = 1  # raise it when decoding or the layout changes
 class PhotoCache:
     """`cache[i]` is `scene.photos[i]`, whole, in contiguous CPU tensors that must not be changed.
 
-    Any number of threads may share one cache.
+    Any number of threads may share one cache. RAM holds a fixed set of photos: each is used once
+    an epoch, so evicting the longest unused would drop the very ones that are due.
     """
 
     def __init__(self, scene: Scene, options: SceneOptions) -> None:
         self._photos = scene.photos
         self._sizes = [_byte_size(photo) for photo in scene.photos]
-        self._used = (*scene.train_ids, *scene.test_ids)
-        self._budget = _free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
-        self._held: OrderedDict[int, Pixels] = OrderedDict()  # the longest unused comes first
-        self._held_bytes = 0
-        self._lock = threading.Lock()
+        used = (*scene.train_ids, *scene.test_ids)
+        budget = _free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
+        totals = list(accumulate(self._sizes[i] for i in used))
+        self._in_ram = {i for i, total in zip(used, totals, strict=True) if total <= budget}
+        self._held: dict[int, Pixels] = {}
         self._photo_locks = [threading.Lock() for _ in scene.photos]
         self._disk: DiskCache | None = None
         self._disk_keys: dict[int, str] = {}
-        needed = sum(self._sizes[i] for i in self._used)
-        if needed > self._budget:
-            self._open_disk(int(options.disk_cache_gib * GIB))
+        if others := [i for i in used if i not in self._in_ram]:
+            self._open_disk(others, int(options.disk_cache_gib * GIB))
+            in_ram, on_disk = len(self._in_ram), len(self._disk_keys)
             log.info(
-                "The photos take %.1f GiB and data.cache_gib allows %.1f. The disk cache takes "
-                "%d of %d; any others are decoded at each use.",
-                *(needed / GIB, self._budget / GIB, len(self._disk_keys), len(self._used)),
+                "The photos take %.1f GiB and data.cache_gib allows %.1f: %d stay in RAM, %d go to "
+                "the disk cache, and %d are decoded at each use.",
+                *(totals[-1] / GIB, budget / GIB, in_ram, on_disk, len(others) - on_disk),
             )
 
     def __len__(self) -> int:
@@ -59,41 +59,33 @@ class PhotoCache:
 
     @property
     def held_bytes(self) -> int:
-        return self._held_bytes
+        return sum(self._sizes[i] for i in list(self._held))
 
     def __getitem__(self, index: int) -> Pixels:
+        if index not in self._in_ram:
+            return self._fetch(index)
         with self._photo_locks[index]:  # threads that want one photo decode it once
-            with self._lock:
-                if index in self._held:
-                    self._held.move_to_end(index)
-                    return self._held[index]
-            pixels = self._fetch(index)
-            with self._lock:
-                self._held[index] = pixels
-                self._held_bytes += self._sizes[index]
-                while self._held_bytes > self._budget:
-                    self._held_bytes -= self._sizes[self._held.popitem(last=False)[0]]
-            return pixels
+            if index not in self._held:
+                self._held[index] = self._fetch(index)
+            return self._held[index]
 
     def warm(self) -> None:
         """Decode, in parallel, the photos for which RAM or the disk cache has room."""
-        totals = accumulate(self._sizes[i] for i in self._used)
-        in_ram = {i for i, total in zip(self._used, totals, strict=True) if total <= self._budget}
 
         def prepare(index: int) -> None:
-            if index in in_ram:
+            if index in self._in_ram:
                 self[index]
             elif self._disk is not None and self._disk_keys[index] not in self._disk:
                 self._fetch(index)
 
-        map_photos(prepare, sorted(in_ram | self._disk_keys.keys()), "Decoding photos")
+        map_photos(prepare, sorted(self._in_ram | self._disk_keys.keys()), "Decoding photos")
         if self._disk is not None:
             self._disk.trim()
 
-    def _open_disk(self, budget: int) -> None:
+    def _open_disk(self, indices: list[int], budget: int) -> None:
         if budget == 0:
             return
-        keys = {i: _key(self._photos[i]) for i in self._used}
+        keys = {i: _key(self._photos[i]) for i in indices}
         try:
             disk = DiskCache(cache_dir("photos"), budget)
             admitted = disk.reserve({key: self._sizes[i] for i, key in keys.items()})

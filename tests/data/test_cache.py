@@ -89,13 +89,21 @@ def test_the_disk_gives_back_every_layer(root, decodes):
     assert decodes == []
 
 
+def test_ram_and_disk_add_up_and_keep_their_photos_through_the_epochs(root, decodes):
+    cache = warmed(root, 5, photos_on_disk=2.5)
+    decodes.clear()
+    assert_right(cache)
+    assert_right(cache)
+    assert decodes == ["0.png"] * 2  # the held-out photo comes last
+
+
 def test_a_later_run_decodes_only_what_changed(root, decodes):
-    warmed(root, 2)
+    warmed(root, 0)
     decodes.clear()
     before = (root / "images/5.png").stat()
     save(root / "images/5.png", noise(50))
     os.utime(root / "images/5.png", ns=(before.st_atime_ns, before.st_mtime_ns))
-    np.testing.assert_array_equal(warmed(root, 2)[5].rgb, noise(50))
+    np.testing.assert_array_equal(warmed(root, 0)[5].rgb, noise(50))
     assert decodes == ["5.png"]
     assert warmed(root, 0, downscale=2)[5].rgb.shape == (16, 24, 3)
 
@@ -124,7 +132,7 @@ def test_caches_that_fill_at_once_share_entries(root, entries):
     with ThreadPoolExecutor(3) as pool:
         for cache in pool.map(lambda _: warmed(root, 1), range(3)):
             assert_right(cache)
-    assert len(entries()) == 8
+    assert len(entries()) == 7
 
 
 def test_a_nearly_full_disk_is_left_alone(root, entries, monkeypatch):
