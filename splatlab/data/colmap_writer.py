@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from splatlab.data.lens import COLMAP_MODELS, Lens
 from splatlab.files import replacing
 from splatlab.geometry.camera import Camera
 
-_PINHOLE = 1
 _POINT = np.dtype(
     [("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8"), ("track_length", "<u8")]
 )
@@ -23,28 +23,35 @@ def write_colmap(
     cameras: Sequence[Camera],
     points: np.ndarray,  # [N, 3] float64
     colors: np.ndarray,  # [N, 3] uint8
+    lenses: Sequence[Lens] | None = None,  # in place of the cameras' own intrinsics
 ) -> None:
     """Put `cameras.bin`, `images.bin` and `points3D.bin` in `folder`, without tracks.
 
-    Photos with equal intrinsics share one PINHOLE camera.
+    Photos with equal intrinsics share one camera.
     """
-    lens_ids: dict[bytes, int] = {}
+    lenses = lenses or [Lens("PINHOLE", c.width, c.height, c.fx, c.fy, c.cx, c.cy) for c in cameras]
+    lens_ids: dict[Lens, int] = {}
     images = []
-    for image_id, (name, c) in enumerate(zip(names, cameras, strict=True), 1):
-        lens = struct.pack("<iQQ4d", _PINHOLE, c.width, c.height, c.fx, c.fy, c.cx, c.cy)
+    for image_id, (name, camera, lens) in enumerate(zip(names, cameras, lenses, strict=True), 1):
         lens_id = lens_ids.setdefault(lens, len(lens_ids) + 1)
-        header = struct.pack("<I7dI", image_id, *_pose(c), lens_id)
+        header = struct.pack("<I7dI", image_id, *_pose(camera), lens_id)
         images.append(header + os.fsencode(name) + b"\0" + struct.pack("<Q", 0))
-    lenses = [struct.pack("<I", lens_id) + lens for lens, lens_id in lens_ids.items()]
+    intrinsics = [_intrinsics(lens_id, lens) for lens, lens_id in lens_ids.items()]
 
     records = np.zeros(len(points), _POINT)
     records["id"], records["xyz"], records["rgb"] = np.arange(1, len(points) + 1), points, colors
     records["error"] = -1  # COLMAP's "unknown"
 
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "cameras.bin", len(lenses), b"".join(lenses))
+    _write(folder / "cameras.bin", len(intrinsics), b"".join(intrinsics))
     _write(folder / "images.bin", len(images), b"".join(images))
     _write(folder / "points3D.bin", len(records), records.tobytes())
+
+
+def _intrinsics(lens_id: int, lens: Lens) -> bytes:
+    model, params = lens.to_colmap()
+    model_id = list(COLMAP_MODELS).index(model)
+    return struct.pack(f"<IiQQ{len(params)}d", lens_id, model_id, lens.width, lens.height, *params)
 
 
 def _pose(camera: Camera) -> tuple[float, ...]:

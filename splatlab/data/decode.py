@@ -24,6 +24,7 @@ class Layer:
 class Source:
     """All that a photo's pixels depend on, apart from its files' contents."""
 
+    stated_lens: Lens  # as the capture has it
     lens: Lens  # at training resolution, before undistortion
     color: Layer
     alpha: Alpha | None = None  # None for an opaque photo

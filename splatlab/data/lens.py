@@ -77,6 +77,21 @@ class Lens:
             raise SplatlabError(f"{model} takes {len(names)} parameters, not {len(params)}")
         return cls.from_named(model, width, height, dict(zip(names, params, strict=True)))
 
+    def to_colmap(self) -> tuple[str, list[float]]:
+        """Its model and parameters: if it has more terms than that takes, the nearest model's."""
+        named = {"fx": self.fx, "fy": self.fy, "cx": self.cx, "cy": self.cy, **dict(self.terms)}
+        if self.fx == self.fy:
+            named["f"] = self.fx
+
+        def misfit(model: str) -> tuple[bool, int]:
+            names = COLMAP_MODELS[model].split()
+            return names[0] not in named, sum(term not in names for term, _ in self.terms)
+
+        fisheyes = ("OPENCV_FISHEYE", "THIN_PRISM_FISHEYE")
+        wider = fisheyes if "FISHEYE" in self.model else ("OPENCV", "FULL_OPENCV")
+        model = min((self.model, *wider), key=misfit)
+        return model, [named.get(name, 0.0) for name in COLMAP_MODELS[model].split()]
+
     @property
     def distorts(self) -> bool:
         return bool(self.terms) or "FISHEYE" in self.model

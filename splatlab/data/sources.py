@@ -61,7 +61,7 @@ def _source(
             return Layer(_fitting(path, extra.height, extra.width, stated), turn)
         return Layer(_fitting(path, extra.width, extra.height, stated))
 
-    source = Source(lens, color, options.alpha if info.transparent else None)
+    source = Source(stated, lens, color, options.alpha if info.transparent else None)
     if files.mask:
         # Instant NGP paints what moves, where the others paint what to keep.
         inverted = files.mask.name.startswith("dynamic_mask_")

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 
 from splatlab.data.colmap_writer import write_colmap
+from splatlab.data.finder import stem
+from splatlab.data.lens import COLMAP_MODELS, Lens
+from splatlab.data.scene import Photo
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
@@ -53,19 +56,30 @@ def _export_cameras(run: Trained, folder: Path) -> None:
         refiner = PoseRefiner(given, run.config.model.poses, use_cuda=False)
         refiner.load_state_dict(run.checkpoint.model["poses"])
         cameras = refined_cameras(scene, refiner.cam_to_world())
-    if any(photo.source.lens.distorts for photo in scene.photos):
-        log.warning("The cameras in %s are those of the photos after undistortion.", folder)
+    lenses = [photo.source.stated_lens for photo in scene.photos]
+    if lost := {term for lens in set(lenses) for term in _terms_beyond_colmap(lens)}:
+        log.warning("%s lacks %s, which no COLMAP model takes.", folder, ", ".join(sorted(lost)))
 
     seeds = slice(0 if scene.points_are_random else None)
     with writing(folder):
         write_colmap(
             folder,
-            [photo.name for photo in scene.photos],
+            [_file_name(photo) for photo in scene.photos],
             [_in_input_frame(camera, scene.frame) for camera in cameras],
             scene.frame.to_input(scene.points[seeds]),
             scene.colors[seeds],
+            lenses,
         )
     log.info("%s: %d %scameras", folder, len(cameras), "refined " * run.config.model.pose_opt)
+
+
+def _terms_beyond_colmap(lens: Lens) -> set[str]:
+    return dict(lens.terms).keys() - COLMAP_MODELS[lens.to_colmap()[0]].split()
+
+
+def _file_name(photo: Photo) -> str:
+    """NeRF's scenes list their photos without the extension, which COLMAP's tools need."""
+    return photo.name + (photo.source.color.path.suffix if stem(photo.name) == photo.name else "")
 
 
 def _in_input_frame(camera: Camera, frame: WorldFrame) -> Camera:

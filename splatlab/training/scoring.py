@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -31,7 +32,7 @@ _PREVIEW_WIDTH = 1600
 
 Scores = dict[str, float | None]  # None where there is nothing to score
 Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
-Corrector = Callable[[Tensor, Tensor], Tensor]  # a render and its photo, to the corrected render
+Corrector = Callable[[Tensor, Tensor], Tensor]  # colours [..., 3] of a render and its photo
 
 
 @dataclass(frozen=True)
@@ -123,12 +124,14 @@ def preview(result: EvaluatedView) -> np.ndarray:
 def _color_corrector(device: torch.device) -> Corrector:
     """The CPU takes a second a megapixel, so frames that are cheap to hold go to the GPU."""
     one_at_a_time = threading.Lock()
+    # Left out of the fit, a black or white background would be mapped to any colour at all.
+    fitted = partial(color_correct, eps=0)
 
     def correct(rendered: Tensor, photo: Tensor) -> Tensor:
         if device.type == "cuda" and photo[..., 0].numel() <= _LARGEST_GPU_FRAME:
             with one_at_a_time, suppress(torch.OutOfMemoryError):
-                return color_correct(rendered.to(device), photo.to(device)).cpu()
-        return color_correct(rendered, photo)
+                return fitted(rendered.to(device), photo.to(device)).cpu()
+        return fitted(rendered, photo)
 
     return correct
 
@@ -146,7 +149,11 @@ def _frame_scores(
     photo = visible(result.photo)
     variants = {label: (result.rendered, result.scores)}
     if correct:
-        corrected = correct(result.rendered, photo)  # its fit leaves out black pixels
+        if mask is None:
+            corrected = correct(result.rendered, photo)
+        else:
+            corrected = torch.zeros_like(photo)
+            corrected[mask] = correct(result.rendered[mask], photo[mask])
         frame = FrameScores()
         frame.add(corrected, photo, mask)
         variants[label + CORRECTED] = (corrected, frame)

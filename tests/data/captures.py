@@ -15,6 +15,7 @@ from splatlab.data.options import SceneOptions
 WIDTH, HEIGHT = 48, 32
 PINHOLE = f"1 PINHOLE {WIDTH} {HEIGHT} 50 52 23 17"
 NAMES = ("a.png", "b.png", "c.png", "d.png")
+LEFT_HALF = np.broadcast_to(np.arange(WIDTH) < WIDTH // 2, (HEIGHT, WIDTH))
 POINTS = np.random.default_rng(0).uniform(-0.5, 0.5, (12, 3)).round(4)
 COLORS = np.random.default_rng(1).integers(0, 256, (12, 3))
 

@@ -4,6 +4,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from splatlab.data.colmap_writer import write_colmap
+from splatlab.data.lens import COLMAP_MODELS, Lens
 from splatlab.geometry.camera import Camera
 
 pycolmap = pytest.importorskip("pycolmap")
@@ -42,3 +43,28 @@ def test_a_far_camera_with_a_single_precision_rotation_keeps_its_centre(tmp_path
     write_colmap(tmp_path, ["a.png"], [far], np.empty((0, 3)), np.empty((0, 3), np.uint8))
     center = pycolmap.Reconstruction(tmp_path).images[1].projection_center()
     np.testing.assert_allclose(center, far.center, rtol=0, atol=1e-6)
+
+
+def lens_with_all_terms(model):
+    sizes = {"f": 70, "fx": 70, "fy": 71, "cx": 30, "cy": 25}
+    names = COLMAP_MODELS[model].split()
+    return Lens.from_colmap(model, 64, 48, [sizes.get(n, 0.1 / i) for i, n in enumerate(names, 1)])
+
+
+@pytest.mark.parametrize(
+    "lens",
+    [
+        *(lens_with_all_terms(model) for model, names in COLMAP_MODELS.items() if "?" not in names),
+        # A transforms.json can state more than its camera_model takes.
+        Lens("OPENCV", 64, 48, 70, 71, 30, 25, (("k1", 0.1), ("k3", 0.2))),
+        Lens("SIMPLE_RADIAL", 64, 48, 70, 71, 30, 25, (("k1", 0.1),)),
+        Lens("OPENCV_FISHEYE", 64, 48, 70, 71, 30, 25, (("k4", 0.1), ("p1", 0.02))),
+    ],
+    ids=lambda lens: lens.model,
+)
+def test_pycolmap_projects_as_the_lens_does(tmp_path, lens):
+    no_points = np.empty((0, 3)), np.empty((0, 3), np.uint8)
+    write_colmap(tmp_path, ["a.png"], [camera(0)], *no_points, lenses=[lens])
+    theirs = pycolmap.Reconstruction(tmp_path).cameras[1].img_from_cam(np.array([[0.4, -0.3, 1]]))
+    ours = lens.distort(np.array(lens.cx + 0.4 * lens.fx), np.array(lens.cy - 0.3 * lens.fy))
+    np.testing.assert_allclose(theirs[0], ours)

@@ -9,6 +9,7 @@ from PIL import Image, JpegImagePlugin
 from splatlab.data.options import Alpha
 from splatlab.errors import SplatlabError
 from tests.data.captures import (
+    LEFT_HALF,
     decoded,
     intrinsics,
     load,
@@ -21,7 +22,6 @@ from tests.data.captures import (
     write_transforms,
 )
 
-LEFT_HALF = np.broadcast_to(np.arange(48) < 24, (32, 48))
 RADIAL = "1 SIMPLE_RADIAL 48 32 40 20 14 0.3"
 
 

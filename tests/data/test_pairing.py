@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from splatlab.errors import SplatlabError
 from tests.data.captures import (
+    LEFT_HALF,
     NAMES,
     PINHOLE,
     assert_is_the_standard_scene,
@@ -24,8 +25,6 @@ from tests.data.captures import (
     write_photos,
     write_transforms,
 )
-
-LEFT_HALF = np.broadcast_to(np.arange(48) < 24, (32, 48))
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,18 @@ def test_masked_pixels_count_in_no_score(tmp_path):
     assert results[0]["mean"] == results[0]["views"]["a.png"]
 
 
+@pytest.mark.parametrize("background", [0, 255])
+def test_color_correction_leaves_a_plain_background_plain(tmp_path, background):
+    scene = captures.write_colmap(tmp_path / "scene")
+    for seed, name in enumerate(captures.NAMES):
+        photo = np.full((32, 48, 3), background, np.uint8)
+        photo[10:22, 17:29] = 100 + captures.noise(seed, (12, 12)) // 8
+        captures.save(scene / "images" / name, photo)
+    settings = ["model.bilagrid=true", f"model.background={'white' if background else 'black'}"]
+    metrics = run(scene, tmp_path / "run", *settings)
+    assert metrics["psnr_color_corrected"] > metrics["psnr"]
+
+
 def test_held_out_cameras_follow_the_drift_of_the_training_poses(scene):
     loaded = captures.load(scene, test_every=4)
     turn = np.array([[0.8, -0.6, 0], [0.6, 0.8, 0], [0, 0, 1]])
@@ -147,6 +159,28 @@ def test_export_writes_every_format_and_the_refined_cameras(trained, tmp_path):
     rotation = images["b.png"].cam_from_world().rotation.matrix()
     np.testing.assert_allclose(rotation.T, refined[:3, :3], atol=1e-6)
     assert 1e-3 < np.linalg.norm(center - captures.ring(4)[1][:3, 3]) < 0.2
+
+
+def test_exported_cameras_fit_the_users_photos_whatever_size_was_trained(tmp_path):
+    scene = captures.write_colmap(
+        tmp_path / "scene", cameras=["1 SIMPLE_RADIAL 48 32 50 23 17 0.1"]
+    )
+    run(scene, tmp_path / "run", "data.downscale=2")
+    assert main(["export", str(tmp_path / "run"), "--format", "colmap"]) == 0
+    model = captures.import_pycolmap().Reconstruction(tmp_path / "run/export/sparse/0")
+    (camera,) = model.cameras.values()
+    assert (camera.model.name, camera.width, camera.height) == ("SIMPLE_RADIAL", 48, 32)
+    assert camera.params.tolist() == [50, 23, 17, 0.1]
+
+
+def test_export_completes_bare_names_and_tells_of_a_term_that_colmap_lacks(tmp_path, caplog):
+    bare = captures.frames([name.removesuffix(".png") for name in captures.NAMES])
+    scene = captures.write_transforms(tmp_path / "scene", captures.transforms(frames=bare, k4=0.01))
+    run(scene, tmp_path / "run", "data.random_points=20")
+    assert main(["export", str(tmp_path / "run"), "--format", "colmap"]) == 0
+    model = captures.import_pycolmap().Reconstruction(tmp_path / "run/export/sparse/0")
+    assert {scene / image.name for image in model.images.values()} == {*scene.glob("images/*")}
+    assert "lacks k4" in caplog.text
 
 
 def test_export_does_not_replace_the_scenes_own_model(scene, trained, capsys):
