@@ -103,6 +103,9 @@ def build_module(
     losses = _extra_losses(config.model)
     scene = open_scene(data, device, checkpoint)
     log.info("%s", scene.summary())
+    uses_depth = any(isinstance(loss, ImageLoss) and loss.needs_depth for loss in losses)
+    if checkpoint is None and data.depths and not (config.model.depth_weight or uses_depth):
+        log.warning("No loss uses the depth maps: set model.depth_weight above 0.")
 
     schedule = Schedule(config.trainer.max_steps, config.trainer.nominal_steps)
     auto_grid = isinstance(data.grid, str)

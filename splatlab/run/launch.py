@@ -5,18 +5,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper, BasicSweeperConf
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.convert import explained, from_hydra, to_yaml
 from splatlab.config.loader import PRIMARY, Loader, compose
 from splatlab.config.overrides import parse, with_literal_paths
 from splatlab.config.schema import RunConfig
+from splatlab.data.readers.detect import scene_root
 from splatlab.errors import SplatlabError, require
 from splatlab.training.run_folder import writing
 
@@ -34,15 +37,18 @@ def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | 
 def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
     """Returns what the sweeper does."""
     overrides = with_literal_paths(overrides, multirun=True)
-    hydra = Hydra("train", Loader(config_dir))
+    loader = Loader(config_dir)
+    hydra = Hydra("train", loader)
     GlobalHydra.instance().clear()
     GlobalHydra.instance().initialize(hydra)
     try:
         with explained():
             shared = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
+            jobs = _compose_jobs(loader, shared)
             folder = Path(shared.hydra.sweep.dir)
             if folder.is_relative_to("multirun"):  # Hydra's default, named when the sweep starts
-                _keep_out_of_scene(shared.data.path)
+                for job in (shared, *jobs):
+                    _keep_out_of_scene(job.data.path)
                 folder = Path("multirun")
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -78,6 +84,18 @@ def train(job: DictConfig, swept: Collection[str] = ()) -> float | None:
         raise
 
 
+def _compose_jobs(loader: Loader, shared: DictConfig) -> list[DictConfig]:
+    """Raises for a bad job. Hydra's sweeper would too, but only after writing into the folder."""
+    sweeper = shared.hydra.sweeper
+    if sweeper._target_ != BasicSweeperConf._target_:
+        return []  # the others choose their jobs as they go
+    lines = [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
+    lines += cast(list[str], OmegaConf.to_container(shared.hydra.overrides.task, resolve=False))
+    overrides = OverridesParser.create(loader).parse_overrides(lines)
+    batches = BasicSweeper.split_arguments(overrides, max_batch_size=None)
+    return [loader.load_sweep_config(shared, list(job)) for batch in batches for job in batch]
+
+
 def _train(config: RunConfig) -> float | None:
     from splatlab.run.train import train  # Lightning takes seconds to import: check first
 
@@ -85,7 +103,8 @@ def _train(config: RunConfig) -> float | None:
 
 
 def _keep_out_of_scene(scene: str | None) -> None:
-    require(
-        scene is None or not Path.cwd().is_relative_to(Path(scene).expanduser().resolve()),
-        "The run's folder would be made inside the scene's. Name another with out=.",
-    )
+    if scene is not None:
+        require(
+            not Path.cwd().is_relative_to(scene_root(Path(scene).expanduser().resolve())),
+            "The run's folder would be made inside the scene's. Name another with out=.",
+        )

@@ -21,9 +21,12 @@ from splatlab.run.build import build_module, choose_device, fresh_gpu, with_demo
 from splatlab.run.wandb_tracker import WandbTracker
 from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
-from splatlab.training.callbacks import Checkpoints, Diverged, Monitor, Validation, log_scores
+from splatlab.training.callbacks.checkpoints import Checkpoints
+from splatlab.training.callbacks.monitor import Monitor
+from splatlab.training.callbacks.stop_request import StopRequest
+from splatlab.training.callbacks.validation import Validation, log_scores
 from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.loop import StopRequest, fit
+from splatlab.training.loop import fit
 from splatlab.training.meters import Meters, Totals
 from splatlab.training.run_folder import RunFolder, SavedRun, write_file, write_json
 from splatlab.training.scoring import Scores, score_views
@@ -60,12 +63,19 @@ class Run:
         self._in_place = saved.folder is not None and self._folder == saved.folder
         self._may_hold_run = self._in_place or config.overwrite
         if self._folder is not None:
+            if not self._in_place:
+                self._folder.check_replaceable(needed=config.model.init_ply)
             self._folder.check_free(self._may_hold_run)
 
         checkpoint = Checkpoint.read(saved.checkpoint) if saved.checkpoint else None
         if checkpoint is not None:
             steps, last = checkpoint.steps_done, config.trainer.max_steps
             require(steps <= last, f"{config.resume} is at step {steps}, past max_steps={last}.")
+            require(
+                config.trainer.save or not self._in_place,
+                f"With trainer.save=false, the scores in {config.resume} would no longer be those "
+                "of its splats. Name another folder with out=.",
+            )
             log.info("Resuming %s at step %d.", config.resume, steps)
         elif config.resume:
             log.info("%s stopped before its first checkpoint, and starts again.", config.resume)
@@ -122,19 +132,15 @@ class Run:
 
     def _fit(self, folder: RunFolder, extra: Sequence[Callback]) -> bool:
         """Take the steps. Returns whether a checkpoint holds the last of them."""
-        options, module, meters, tracker = (
-            self.config.trainer,
-            self.module,
-            self.meters,
-            self._tracker,
-        )
+        options, module = self.config.trainer, self.module
+        meters, tracker = self.meters, self._tracker
         if options.initial_scores and self.model.steps_done == 0:
             first = score_views(module, corrections=False, previews=self._previews)
             meters.totals.initial_psnr = first.mean["psnr"]
             meters.totals.initial_ssim = first.mean["ssim"]
             log_scores(tracker, self.model, first.mean, first.previews)
 
-        stop = StopRequest()
+        stop, go_on = StopRequest(), f"Go on with resume={shlex.quote(str(folder.path))}"
         periods = (options.checkpoint_every, options.checkpoint_minutes)
         checkpoints = Checkpoints(
             module, meters, folder.checkpoint, to_plain(self.config), *periods
@@ -147,18 +153,19 @@ class Run:
             Validation(self.model, meters, tracker, options.val_check_interval, self._previews),
         ]
         with stop.listening():
+            if options.save and self.model.steps_done and not self._in_place:
+                checkpoints.try_to_save()  # or a fork that is killed early would restart at step 0
             try:
                 fit(module, callbacks)
-            except Diverged:
-                if options.save and all(p.isfinite().all() for p in self.model.state.params):
-                    checkpoints.try_to_save()
+            except SplatlabError:  # such as a photo that has gone; the last step is whole
+                is_finite = all(values.isfinite().all() for values in self.model.state.params)
+                if options.save and is_finite and checkpoints.try_to_save():
+                    log.info("Step %d is saved. %s", self.model.steps_done, go_on)
                 raise
             is_saved = options.save and checkpoints.try_to_save()
         if stop.signal is not None:
             message = f"Stopped by {stop.signal.name} at step {self.model.steps_done}."
-            if is_saved:
-                message += f" Go on with resume={shlex.quote(str(folder.path))}"
-            raise Stopped(message, stop.signal)
+            raise Stopped(f"{message} {go_on}" if is_saved else message, stop.signal)
         return is_saved
 
     def _write_results(self, folder: RunFolder) -> Scores:

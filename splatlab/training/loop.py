@@ -1,45 +1,15 @@
 """Lightning's Trainer, set up to run our steps and nothing else."""
 
 import logging
-import signal
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from splatlab.training.splat_module import SplatModule
-
-
-class StopRequest(Callback):
-    """Within `listening`, Ctrl-C and SIGTERM end the loop after the step that they interrupt."""
-
-    def __init__(self) -> None:
-        self.signal: signal.Signals | None = None
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-        previous = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self.signal is not None:
-            trainer.should_stop = True
-
-    def _note(self, number: int, _: Any) -> None:
-        if number == self.signal == signal.SIGINT:
-            raise SystemExit(128 + number)  # a second Ctrl-C does not wait
-        self.signal = signal.Signals(number)
 
 
 def fit(module: SplatModule, callbacks: Sequence[Callback]) -> None:

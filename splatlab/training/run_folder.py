@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
 from splatlab.files import replacing
 
@@ -71,6 +72,20 @@ class RunFolder:
     def exports(self) -> Path:
         return self.path / "export"
 
+    def check_replaceable(self, needed: str | None) -> None:
+        """Raise if `clear` would remove files that no run wrote, or the file `needed`."""
+        found = [path for path in self._contents() if path.exists()]
+        names = ", ".join(path.name for path in found)
+        require(
+            not found or self._has_run_config(),
+            f"{self.path} is not a run's folder, and a run would replace its {names}. "
+            "Choose another out=.",
+        )
+        require(
+            needed is None or Path(needed).expanduser().resolve() not in found,
+            f"The run would replace {needed}, from which it starts. Choose another out=.",
+        )
+
     def check_free(self, may_hold_run: bool) -> None:
         """Raise if another process works here or, unless that is allowed, a run is here."""
         if self.path.exists():
@@ -123,6 +138,14 @@ class RunFolder:
         ):
             path.unlink(missing_ok=True)
 
+    def _has_run_config(self) -> bool:
+        """It is the first file that a run writes, and the last that `clear` removes."""
+        try:
+            keys = {line.partition(b":")[0] for line in self.config.read_bytes().splitlines()}
+        except OSError:
+            return False
+        return {b"recipe", b"tiling", b"strategy"} <= keys
+
     def _contents(self) -> tuple[Path, ...]:
         results = (self.metrics, self.evaluation, self.splats, self.renders)
         return (*results, self.checkpoint, self.history, self.config)
@@ -145,7 +168,10 @@ class SavedRun:
         folder = RunFolder(path)
         if folder.checkpoint.is_file():
             return cls(folder.checkpoint, folder)
-        require(folder.config.is_file(), f"{path} holds no run: it has no {folder.config.name}.")
+        if not folder.config.is_file():
+            inner = sorted(file.parents[1].name for file in path.glob("*/checkpoints/last.ckpt"))
+            hint = f" Name one of the runs in it: {listing(inner)}." if inner else ""
+            raise SplatlabError(f"{path} holds no run: it has no {folder.config.name}.{hint}")
         require(not folder.metrics.exists(), f"{path} holds a finished run without a checkpoint.")
         return cls(None, folder)
 

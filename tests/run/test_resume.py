@@ -15,6 +15,7 @@ from splatlab.training.checkpoint import FORMAT
 from tests.data.captures import ring, write_colmap
 from tests.run.runs import (
     EVENTFUL,
+    At,
     arguments,
     assert_same_model,
     command,
@@ -48,6 +49,13 @@ def finished(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "finished")
 
 
+@pytest.fixture(autouse=True)
+def without_nohup():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
 def assert_same_run(out, unbroken):
     assert_same_model(out, unbroken)
     assert metrics_of(out) | {"train_seconds": 0} == metrics_of(unbroken) | {"train_seconds": 0}
@@ -60,7 +68,7 @@ def assert_same_run(out, unbroken):
     [
         (["strategy=default", "data.grid=2"], signal.SIGINT),
         (["strategy=mcmc", "data.batch_size=2"], signal.SIGTERM),
-        (["tiling=per_tile", "data.grid=2"], signal.SIGTERM),
+        (["tiling=per_tile", "data.grid=2"], signal.SIGHUP),
     ],
 )
 def test_a_signal_saves_and_resuming_equals_an_unbroken_run(scene, tmp_path, variant, number):
@@ -72,6 +80,23 @@ def test_a_signal_saves_and_resuming_equals_an_unbroken_run(scene, tmp_path, var
     assert not (broken / "metrics.json").exists()
     resume(broken)
     assert_same_run(broken, whole)
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(scene, tmp_path):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert run(scene, tmp_path, callbacks=[signal_at(1, signal.SIGHUP)])["steps"] == 4
+
+
+def test_photos_that_go_away_cost_no_steps(unbroken, tmp_path):
+    scene, out = write_colmap(tmp_path / "scene"), tmp_path / "run"
+    unmount = At(2, lambda _: (scene / "images").rename(scene / "away"))
+    uncached = ["data.cache_gib=0", "data.disk_cache_gib=0", "trainer.checkpoint_every=0"]
+    with pytest.raises(SplatlabError, match=r"\.png: cannot be decoded"):
+        run(scene, out, *EVENTFUL, *uncached, callbacks=[unmount])
+    assert saved(out)["model"]["steps_done"] >= 2
+    (scene / "away").rename(scene / "images")
+    resume(out)
+    assert_same_model(out, unbroken)
 
 
 def killed_at(scene, out, step):
@@ -170,9 +195,17 @@ def test_resuming_into_another_folder_leaves_the_first(finished, unbroken, tmp_p
     assert ids[0] != ids[1]
 
 
+def test_a_fork_holds_its_start_before_the_first_step(finished, tmp_path):
+    fork, steps = tmp_path / "fork", []
+    look = At(13, lambda _: steps.append(saved(fork)["model"]["steps_done"]))
+    resume(finished, f"out={fork}", "trainer.max_steps=14", callbacks=[look])
+    assert steps == [12]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ("trainer.save=false", "would no longer be those of its splats"),
         ("model.sh_degree=1", "model.sh_degree cannot change.* has 3, not 1"),
         ("model.bilagrid=false", "model.bilagrid cannot change"),
         ("model.grids.width=5", "model.grids.width cannot change"),

@@ -9,7 +9,7 @@ from splatlab.errors import SplatlabError, Stopped
 from splatlab.files import resource_dir
 from splatlab.run import launch
 from tests.data.captures import write_colmap
-from tests.run.runs import arguments, metrics_of, wandb_runs
+from tests.run.runs import arguments, metrics_of, resume, wandb_runs
 
 JOBS = {"tiling": 6, "bilagrid": 8, "pose": 12, "kernels": 5}
 
@@ -74,10 +74,18 @@ def test_jobs_get_numbered_folders(key, launched, tmp_path):
         (["-m", "data.gird=1,2"], "Did you mean grid?"),
     ],
 )
-def test_a_bad_sweep_starts_no_job(argv, message, launched, capsys):
+def test_a_bad_sweep_starts_no_job(argv, message, launched, capsys, empty_cwd):
     assert main(["train", *argv]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not launched
+    assert not list(empty_cwd.iterdir())
+
+
+def test_a_bad_sweep_leaves_the_record_of_an_earlier_one(launched, tmp_path):
+    assert main(["train", "-m", f"out={tmp_path}", "seed=0,1"]) == 0
+    before = (tmp_path / "multirun.yaml").read_text()
+    assert main(["train", "-m", f"out={tmp_path}", "+sweeps=tiling", "seed=0,-1"]) == 1
+    assert (tmp_path / "multirun.yaml").read_text() == before
 
 
 @pytest.mark.parametrize(
@@ -101,3 +109,5 @@ def test_a_job_returns_its_psnr_to_the_sweeper(scene, tmp_path):
     returned = [job.return_value for batch in jobs for job in batch]
     assert returned == [metrics_of(tmp_path / job)["psnr"] for job in "01"]
     assert returned[0] != returned[1]
+    with pytest.raises(SplatlabError, match=r"Name one of the runs in it: 0, 1\."):
+        resume(tmp_path)

@@ -14,9 +14,10 @@ from splatlab.losses import ImageLoss
 from splatlab.ops import kernel
 from splatlab.run.train import train
 from splatlab.splats.seeding import seed_gaussians
-from splatlab.training import callbacks, splat_module
-from tests.data.captures import noise, write_colmap
-from tests.run.runs import At, arguments, history, metrics_of, run, saved
+from splatlab.training import splat_module
+from splatlab.training.checkpoint import Checkpoint
+from tests.data.captures import noise, save, write_colmap, write_transforms
+from tests.run.runs import QUICK, At, arguments, history, metrics_of, run, saved
 
 TINY_DEMO = ["data.demo.views=9", "data.demo.size=24", "strategy.max_gaussians=200", "logger=csv"]
 
@@ -85,12 +86,15 @@ def test_odd_paths_survive_and_the_scene_is_left_alone(tmp_path):
     assert files_in(scene) == before
 
 
-def test_no_folder_is_made_inside_the_scene_unasked(scene, monkeypatch, capsys):
-    monkeypatch.chdir(scene)
-    for flags in ([], ["-m"]):
-        assert main(["train", *flags, "data.path=."]) == 1
+@pytest.mark.parametrize("path", [".", "sparse/0", "transforms.json"])
+def test_no_folder_is_made_inside_the_scene_unasked(path, tmp_path, monkeypatch, capsys):
+    write_transforms(write_colmap(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    before = sorted(tmp_path.iterdir())
+    for argv in ([f"data.path={path}"], ["-m", f"data.path=null,{path}"]):
+        assert main(["train", *QUICK, *argv]) == 1
         assert "inside the scene's" in capsys.readouterr().err
-    assert sorted(path.name for path in scene.iterdir()) == ["images", "sparse"]
+    assert sorted(tmp_path.iterdir()) == before
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,7 @@ def test_train_seconds_counts_the_steps_alone(scene, tmp_path, monkeypatch):
     for owner, name, seconds in [
         (splat_module.SplatModel, "update", 1),
         (splat_module, "evaluate_view", 100),
-        (callbacks.Checkpoint, "write", 1000),
+        (Checkpoint, "write", 1000),
     ]:
         monkeypatch.setattr(owner, name, taking(seconds, getattr(owner, name)))
     often = ["trainer.val_check_interval=2", "trainer.checkpoint_every=1"]
@@ -201,6 +205,31 @@ def test_a_run_is_replaced_only_on_request(scene, tmp_path):
     assert metrics_of(tmp_path)["steps"] == 4
     assert run(scene, tmp_path, "trainer.max_steps=1", "overwrite=true")["steps"] == 1
     assert (tmp_path / "notes.txt").exists() and not (tmp_path / "renders/old.png").exists()
+
+
+@pytest.mark.parametrize("name", ["renders/0001.png", "config.yaml", "splats.ply"])
+def test_overwrite_spares_what_no_run_wrote(scene, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("trainer: mine")
+    with pytest.raises(SplatlabError, match="is not a run's folder"):
+        run(scene, tmp_path, "overwrite=true")
+    assert (tmp_path / name).read_text() == "trainer: mine"
+
+
+def test_overwrite_spares_the_ply_that_the_run_starts_from(scene, tmp_path):
+    run(scene, tmp_path)
+    with pytest.raises(SplatlabError, match="from which it starts"):
+        run(scene, tmp_path, "overwrite=true", f"model.init_ply={tmp_path / 'splats.ply'}")
+    assert (tmp_path / "splats.ply").exists()
+
+
+def test_depth_maps_that_no_loss_uses_are_pointed_out(tmp_path, caplog):
+    scene = write_colmap(tmp_path / "scene")
+    save(scene / "depth/b.png", np.full((32, 48), 3000, np.uint16))
+    run(scene, tmp_path / "used", "data.depths=true", "model.depth_weight=0.1")
+    assert "No loss uses" not in caplog.text and history(tmp_path / "used", "train/depth")[0][1] > 0
+    run(scene, tmp_path / "unused", "data.depths=true")
+    assert "No loss uses the depth maps" in caplog.text
 
 
 def test_a_cluster_around_the_run_changes_nothing(scene, tmp_path, monkeypatch):

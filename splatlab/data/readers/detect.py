@@ -44,7 +44,7 @@ def read_capture(path: Path, choice: str | None = None) -> Capture:
     if model:
         if json_file:
             log.info("Using %s; data.reconstruction=%s uses that file.", model, json_file.name)
-        return colmap.read_colmap(model, _scene_root(path))
+        return colmap.read_colmap(model, scene_root(path))
     if json_file:
         capture = _read_json(json_file)
         if not len(capture.points.xyz) and colmap.is_model(path / "colmap/sparse/0"):
@@ -97,8 +97,10 @@ def _largest_model(sparse: Path) -> Path | None:
     return largest
 
 
-def _scene_root(path: Path) -> Path:
-    """`path`, or the scene around it, if the user named the model's own folder."""
+def scene_root(path: Path) -> Path:
+    """`path`, or the scene around it, if the user named a JSON file or the model's own folder."""
+    if path.is_file():
+        return path.parent
     if not colmap.is_model(path) or any(path.glob("images*/")):
         return path
     path = Path(os.path.normpath(path))

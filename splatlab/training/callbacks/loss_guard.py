@@ -1,0 +1,45 @@
+"""Stopping a run whose loss keeps being non-finite."""
+
+import logging
+from collections import Counter
+
+from splatlab.data.messages import listing
+from splatlab.errors import SplatlabError
+from splatlab.training.splat_model import SplatModel
+from splatlab.training.splat_module import StepRecord
+
+log = logging.getLogger(__name__)
+
+_BAD_VISITS = 3  # to one photo in a row
+_BAD_STEPS = 50  # in a row, on any photos
+
+
+class LossGuard:
+    """The step skips an update whose loss is not finite. This stops a run where that persists."""
+
+    def __init__(self, model: SplatModel) -> None:
+        self._photos = model.scene.photos
+        self._visits: Counter[int] = Counter()
+        self._steps = 0
+        self._warned = False
+
+    def observe(self, record: StepRecord, is_finite: bool) -> None:
+        if is_finite:
+            self._steps = 0
+            for photo_id in record.photo_ids:
+                self._visits.pop(photo_id, None)
+            return
+        self._steps += 1
+        self._visits.update(set(record.photo_ids))
+        worst = max(self._visits[photo_id] for photo_id in record.photo_ids)
+        names = listing(
+            [self._photos[i].name for i in record.photo_ids if self._visits[i] == worst]
+        )
+        if worst >= _BAD_VISITS or self._steps >= _BAD_STEPS:
+            raise SplatlabError(
+                f"The loss keeps being non-finite, at step {record.step + 1} on {names}. Those "
+                "updates were skipped. Check that photo's pose and depth map, or lower model.lr."
+            )
+        if not self._warned:
+            log.warning("Step %d is skipped: no finite loss on %s.", record.step + 1, names)
+            self._warned = True
