@@ -147,9 +147,9 @@ def test_train_seconds_counts_the_steps_alone(scene, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
 
     def taking(seconds, work):
-        def slowed(*arguments):
+        def slowed(*arguments, **options):
             clock[0] += seconds
-            return work(*arguments)
+            return work(*arguments, **options)
 
         return slowed
 
