@@ -62,6 +62,12 @@ def test_under_a_cap_the_highest_gradients_grow_in_place():
     assert state.params.sh_rest.data_ptr() == address
 
 
+def test_paced_growth_shares_the_cap_among_the_remaining_rounds():
+    state = make_state([0.5] * 10, [0.005] * 10, [1.0] * 10)
+    DefaultStrategy(max_gaussians=22, paced=True, refine_stop=1000).after_step(state, at(600))
+    assert state.count == 10 + 12 // 4
+
+
 def test_growth_stops_with_a_warning_when_memory_is_full(caplog):
     state = make_state([0.5] * 4, [0.005] * 4, [1.0] * 4)
     state.max_rows = 5

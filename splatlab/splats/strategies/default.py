@@ -20,6 +20,7 @@ class DefaultStrategy(Strategy):
 
     absgrad: bool = False
     grow_gradient: float | None = None  # by default 0.0002, or 0.0008 with absgrad
+    paced: bool = False  # share out `max_gaussians` evenly over the rounds of growth
     split_size: float = 0.01  # of the scene's scale
     prune_size: float = 0.1
     reset_opacity: bool = True
@@ -50,8 +51,15 @@ class DefaultStrategy(Strategy):
             state.exp_avg.logit_opacities.zero_()
             state.exp_avg_sq.logit_opacities.zero_()
 
-    def allowed_count(self, context: StepContext) -> int | None:
-        return self.max_gaussians
+    def _allowance(self, count: int, context: StepContext) -> int:
+        """How many splats this round may add."""
+        if self.max_gaussians is None:
+            return count
+        room = max(self.max_gaussians - count, 0)
+        if not self.paced:
+            return room
+        steps_left = context.schedule.stretched(self.refine_stop) - context.step
+        return room // math.ceil(steps_left / context.schedule.stretched(self.refine_every))
 
     def _candidates(self, state: SplatState, context: StepContext) -> Tensor:
         """Rows above the threshold; the highest of them where not all fit."""
@@ -60,9 +68,7 @@ class DefaultStrategy(Strategy):
             threshold = 0.0008 if self.absgrad else 0.0002
         gradients = state.stats[:, 0] / state.stats[:, 1].clamp_min(1)
         rows = (gradients > threshold).nonzero()[:, 0]
-        allowed = self.allowed_count(context)
-        wanted = len(rows) if allowed is None else min(len(rows), max(allowed - state.count, 0))
-        granted = state.make_room(wanted)
+        granted = state.make_room(min(len(rows), self._allowance(state.count, context)))
         if granted < len(rows):
             rows = rows[gradients[rows].topk(granted).indices].sort().values
         return rows
