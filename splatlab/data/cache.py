@@ -45,7 +45,9 @@ class PhotoCache:
         self._photo_locks = [threading.Lock() for _ in scene.photos]
         self._disk: DiskCache | None = None
         self._disk_keys: dict[int, str] = {}
-        if others := [i for i in used if i not in self._in_ram]:
+        others = [i for i in used if i not in self._in_ram]
+        self.fits_ram = not others
+        if others:
             self._open_disk(others, int(options.disk_cache_gib * GIB))
             in_ram, on_disk = len(self._in_ram), len(self._disk_keys)
             log.info(

@@ -13,6 +13,7 @@ from lightning import LightningDataModule
 
 from splatlab.data.cache import PhotoCache
 from splatlab.data.coarse import CoarseToFine, shrunk
+from splatlab.data.parallel import photo_threads
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, largest_grid, make_view
 from splatlab.data.tiling import Tiling
@@ -56,6 +57,8 @@ class TileDataModule(LightningDataModule):
         self.coarse = coarse or CoarseToFine()
         self.pin_memory = pin_memory
         self.first_step = 0
+        # Reading or decoding a photo takes many steps' time, so then every core has to help.
+        self._ahead = _AHEAD if cache.fits_ram else max(_AHEAD, photo_threads())
 
     @property
     def can_regrid(self) -> bool:
@@ -79,10 +82,10 @@ class TileDataModule(LightningDataModule):
         return make_view(photo_id, camera, self.cache[photo_id], grid)
 
     def train_dataloader(self) -> "Prefetcher[Batch]":
-        return Prefetcher(self.batch, range(self.first_step, self.schedule.max_steps))
+        return Prefetcher(self.batch, range(self.first_step, self.schedule.max_steps), self._ahead)
 
     def val_dataloader(self) -> "Prefetcher[View]":
-        return Prefetcher(self.whole_view, self.scene.test_ids)
+        return Prefetcher(self.whole_view, self.scene.test_ids, self._ahead)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
         return batch  # the step uploads a tile at a time
@@ -97,21 +100,21 @@ class TileDataModule(LightningDataModule):
 
 
 class Prefetcher(Generic[T]):
-    """Yields `load(key)` in order, a few keys ahead. Its threads share the one photo cache."""
+    """Yields `load(key)` in order, `ahead` keys early. Its threads share the one photo cache."""
 
-    def __init__(self, load: Callable[[int], T], keys: Sequence[int]) -> None:
-        self._load, self._keys = load, keys
+    def __init__(self, load: Callable[[int], T], keys: Sequence[int], ahead: int = _AHEAD) -> None:
+        self._load, self._keys, self._ahead = load, keys, ahead
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def __iter__(self) -> Iterator[T]:
-        pool = ThreadPoolExecutor(_AHEAD, thread_name_prefix="prefetch")
+        pool = ThreadPoolExecutor(self._ahead, thread_name_prefix="prefetch")
         pending: deque[Future[T]] = deque()
         try:
             for key in self._keys:
                 pending.append(pool.submit(self._load, key))
-                if len(pending) > _AHEAD:
+                if len(pending) > self._ahead:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
