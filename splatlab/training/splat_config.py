@@ -1,5 +1,6 @@
 """The settings of the splat model. The defaults are those of gsplat's example trainer."""
 
+import math
 from dataclasses import dataclass, field, fields
 from enum import Enum
 
@@ -28,7 +29,8 @@ class LearningRates:
 
     def __post_init__(self) -> None:
         for rate in fields(self):
-            require(getattr(self, rate.name) >= 0, f"model.lr.{rate.name} must not be negative.")
+            is_valid = 0 <= getattr(self, rate.name) < math.inf
+            require(is_valid, f"model.lr.{rate.name} must be finite and not negative.")
 
 
 @dataclass
