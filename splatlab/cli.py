@@ -1,16 +1,16 @@
 """The `splatlab` command. Each subcommand imports what it needs when it runs."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from splatlab import __version__
 from splatlab.errors import SplatlabError, Stopped
+from splatlab.run.console import console_logging
 
 _TRAIN_HELP = """\
 common overrides (--cfg prints every key):
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not argv or argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or an error, and exits
     try:
-        with _console_logging():
+        with console_logging():
             if argv[0] == "bench":
                 return _bench(argv[1:])
             arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
@@ -55,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print(stop, file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -122,7 +123,9 @@ def _train(arguments: argparse.Namespace) -> None:
     if arguments.cfg:
         print(launch.show(arguments.overrides, arguments.config_dir), end="")
     elif arguments.multirun:
-        launch.multirun(arguments.overrides, arguments.config_dir)
+        outcome = launch.multirun(arguments.overrides, arguments.config_dir)
+        if outcome.failure:
+            raise SplatlabError(outcome.failure)
     else:
         launch.single(arguments.overrides, arguments.config_dir)
 
@@ -156,33 +159,3 @@ def _bench(argv: list[str]) -> int:
     from splatlab.bench import command
 
     return command.main(argv)
-
-
-class _Console(logging.Handler):
-    """Writes above the progress bar. Notes go to stdout, warnings to stderr."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        is_note = record.levelno <= logging.INFO
-        prefix, stream = ("", sys.stdout) if is_note else ("warning: ", sys.stderr)
-        try:
-            tqdm.write(prefix + record.getMessage(), stream)
-            stream.flush()
-        except (OSError, UnicodeError):
-            pass  # a full disk or a closed pipe must not end a run
-
-
-@contextmanager
-def _console_logging() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("splatlab", "hydra._internal.core_plugins")]
-    handler = _Console()
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
-            logger.setLevel(logging.NOTSET)

@@ -1,9 +1,12 @@
-# What does the bilateral grid cost in each variant, and does updating only a step's own grids
-# match updating all of them? Without the grid, the other two settings change nothing, so those
-# four jobs show the spread between equal runs.
+# What does the bilateral grid gain, and cost in each variant? Does updating only a step's own
+# grids match updating all of them?
+trainer:
+  color_corrected_scores: true
+
 hydra:
   sweeper:
     params:
+      seed: 0,1
       model.bilagrid: false,true
-      kernels.bilagrid: cuda,torch
+      kernels.bilagrid: torch,cuda
       model.grids.update: own,all

@@ -2,4 +2,5 @@
 hydra:
   sweeper:
     params:
+      seed: 0,1
       +fusion: none,loss,binning,step,raster

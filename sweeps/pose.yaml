@@ -5,6 +5,7 @@ kernels:
 hydra:
   sweeper:
     params:
+      seed: 0,1
       model.packed: true,false
       model.pose_opt: false,true
-      kernels.pose: cuda,broadcast,indexed
+      kernels.pose: broadcast,indexed,cuda

@@ -45,7 +45,7 @@ def test_the_installed_command_trains_the_demo(source, tmp_path):
     assert {path.name for path in sources.iterdir()} == {p.name for p in (ROOT / "csrc").iterdir()}
 
     small = ["data.demo.views=4", "data.demo.size=33", "trainer.max_steps=2", "logger=csv"]
-    sweep = ["-m", "+sweeps=tiling", "data.grid=3", "out=runs"]
+    sweep = ["-m", "+sweeps=tiling", "data.grid=3", "seed=0", "equal=steps", "out=runs"]
     arguments = sweep if source == "wheel" else ["out=runs/1"]
     call(site / "bin" / "splatlab", "train", *small, *arguments, **options)
     assert json.loads((work / "runs/1/metrics.json").read_text())["steps"] == 2

@@ -1,7 +1,7 @@
 """Hydra's config loader, taught recipes, typed variants and saved runs.
 
 From weakest to strongest: the dataclasses' defaults, the groups' files, the recipe, a sweep's
-file, the command line. With `resume=`, the saved config takes the place of all but the last.
+file, the command line. With `resume=` or `repeat=`, the saved config replaces all but the last.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from splatlab.config.budget import settle_equal
 from splatlab.config.convert import (
     Plain,
     escaped,
@@ -28,7 +29,7 @@ from splatlab.config.convert import (
     variant_class,
 )
 from splatlab.config.overrides import parse, with_literal_paths
-from splatlab.config.saved import check_compatible, saved_config
+from splatlab.config.saved import check_compatible, repeated_config, saved_config
 from splatlab.config.schema import RunConfig
 from splatlab.errors import require
 from splatlab.files import resource_dir
@@ -94,8 +95,11 @@ class Loader(ConfigLoaderImpl):
 
         parsed = parse(overrides)
         with explained():
-            resume = _resume_path(parsed)
+            resume, repeat = _given_path(parsed, "resume"), _given_path(parsed, "repeat")
+            require(not (resume and repeat), "Give resume= or repeat=, not both.")
             self._saved = saved_config(resume) if resume else None
+            if repeat:
+                self._saved = repeated_config(repeat)
             self._named = {override.key_or_group for override in parsed}
             if self._saved is None and run_mode is RunMode.RUN:  # a sweep's jobs each decide
                 deciding = [str(o.input_line) for o in parsed if self._bears_on_recipe(o)]
@@ -112,8 +116,11 @@ class Loader(ConfigLoaderImpl):
         if run_mode is RunMode.RUN:
             checked = from_hydra(config)
             require(bool(resume) or not checked.resume, "Give resume= on the command line.")
-            if self._saved is not None:
+            require(bool(repeat) or not checked.repeat, "Give repeat= on the command line.")
+            if resume and self._saved is not None:
                 check_compatible(self._saved, checked)
+            if checked.equal is not None:
+                settle_equal(config, checked)
         return config
 
     def _bears_on_recipe(self, override: Override) -> bool:
@@ -140,13 +147,11 @@ class Loader(ConfigLoaderImpl):
         return values
 
 
-def _resume_path(overrides: Sequence[Override]) -> str | None:
-    given = [
-        o.value() for o in overrides if o.key_or_group == "resume" and not o.is_sweep_override()
-    ]
+def _given_path(overrides: Sequence[Override], key: str) -> str | None:
+    given = [o.value() for o in overrides if o.key_or_group == key and not o.is_sweep_override()]
     if not given or given[-1] is None:
         return None
-    return OmegaConf.create({"resume": str(given[-1])}).resume  # undoes the escapes
+    return OmegaConf.create({key: str(given[-1])})[key]  # undoes the escapes
 
 
 def _automatic_recipe(config: DictConfig) -> list[str]:

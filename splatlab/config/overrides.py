@@ -10,8 +10,8 @@ from splatlab.config.convert import escaped
 from splatlab.errors import SplatlabError
 
 _TEXT_KEYS = (
-    *("out", "resume", "data.path", "data.images", "data.reconstruction", "model.init_ply"),
-    *("hydra.sweep.dir", "hydra.run.dir", "logger.name", "logger.group"),
+    *("out", "resume", "repeat", "data.path", "data.images", "data.reconstruction"),
+    *("model.init_ply", "hydra.sweep.dir", "hydra.run.dir", "logger.name", "logger.group"),
 )
 
 

@@ -1,5 +1,6 @@
 """The config that a run saved, and what may differ from it when the run goes on."""
 
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,17 @@ def saved_config(path: str | Path) -> RunConfig:
     """Of a run folder or a checkpoint."""
     run = SavedRun.at(path)
     source = run.checkpoint or RunFolder.at(path).config
-    values = read_config(source) if run.checkpoint else read_yaml(source)
+    return _checked(read_config(source) if run.checkpoint else read_yaml(source), source)
+
+
+def repeated_config(path: str | Path) -> RunConfig:
+    """The settings of a run folder, finished or not, for a new run."""
+    source = RunFolder.at(path).config
+    config = _checked(read_yaml(source), source)
+    return replace(config, logger=replace(config.logger, id=None, name=None, group=None))
+
+
+def _checked(values: Plain, source: Path) -> RunConfig:
     try:
         return from_plain(values)
     except SplatlabError as error:

@@ -69,6 +69,7 @@ class TrainerConfig:
     checkpoint_every: int = 0
     checkpoint_minutes: float = 5.0
     initial_scores: bool = False  # also score the splats before the first step
+    color_corrected_scores: bool = False  # also without model.bilagrid, to compare with it
     save: bool = True  # False writes no checkpoint, PLY or renders
 
     def __post_init__(self) -> None:
@@ -108,9 +109,15 @@ class LoggerConfig:
     tags: list[str] = field(default_factory=list)
     id: str | None = None  # drawn when the run starts, and kept when it resumes
     renders: int = 4  # held-out views to show at each validation
+    ply: bool = False  # also log splats.ply, as an artifact
 
     def __post_init__(self) -> None:
         require(self.renders >= 0, f"logger.renders must be 0 or more, not {self.renders}.")
+
+
+class Equal(Enum):
+    steps = "steps"
+    pixels = "pixels"
 
 
 @dataclass
@@ -120,6 +127,8 @@ class RunConfig:
     out: str | None = None
     overwrite: bool = False  # replace the run that `out` holds
     resume: str | None = None
+    repeat: str | None = None  # a run whose settings to take, from step 0
+    equal: Equal | None = None  # what `tiling=per_tile` keeps equal to a run on whole photos
     data: DataConfig = field(default_factory=DataConfig)
     tiling: Tiling = field(default_factory=ExactTiling)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -130,7 +139,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2⁶³ − 1, not {self.seed}.")
-        for name in ("out", "resume"):
+        for name in ("out", "resume", "repeat"):
             require(getattr(self, name) != "", f"{name} is empty. Name a folder, or leave it out.")
         require(
             self.data.depths or not self.model.depth_weight,

@@ -66,6 +66,7 @@ def fresh_gpu(device: torch.device) -> Iterator[None]:
 
 def _release_memory() -> None:
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # they would count towards the next job's peak
     torch.cuda.empty_cache()
 
 

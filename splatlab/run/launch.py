@@ -1,29 +1,38 @@
 """`splatlab train`: one run, or a Hydra multirun."""
 
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import NamedTuple
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper, BasicSweeperConf
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from splatlab.config.convert import explained, from_hydra, to_yaml
+from splatlab.config.convert import explained, to_yaml
 from splatlab.config.loader import PRIMARY, Loader, compose
-from splatlab.config.overrides import parse, with_literal_paths
-from splatlab.config.schema import RunConfig
+from splatlab.config.overrides import parse, quoted, with_literal_paths
 from splatlab.data.readers.detect import scene_root
 from splatlab.errors import SplatlabError, require
-from splatlab.training.run_folder import writing
+from splatlab.run import sweep_job
+from splatlab.run.gpu_slots import visible_gpus
+from splatlab.run.job_record import JobRecord, place
+from splatlab.run.sweep_job import Task, is_finished
+from splatlab.run.sweep_plan import Job, grid_jobs
+from splatlab.training.run_folder import RunFolder, write_file, writing
 
 log = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    logger: DictConfig  # the settings that all jobs share
+    failure: str | None
 
 
 def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | None:
@@ -31,11 +40,11 @@ def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | 
     config = compose(overrides, config_dir)
     if not config.out and not config.resume:
         _keep_out_of_scene(config.data.path)
-    return _train(config)
+    return sweep_job.train(config)
 
 
-def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
-    """Returns what the sweeper does."""
+def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcome:
+    """Raises only before the first job. What goes wrong after that is in the outcome."""
     overrides = with_literal_paths(overrides, multirun=True)
     loader = Loader(config_dir)
     hydra = Hydra("train", loader)
@@ -43,19 +52,27 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Any:
     GlobalHydra.instance().initialize(hydra)
     try:
         with explained():
-            shared = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
-            jobs = _compose_jobs(loader, shared)
-            folder = Path(shared.hydra.sweep.dir)
-            if folder.is_relative_to("multirun"):  # Hydra's default, named when the sweep starts
-                for job in (shared, *jobs):
-                    _keep_out_of_scene(job.data.path)
-                folder = Path("multirun")
-            with writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
+            shared = hydra.compose_config(
+                PRIMARY, [*overrides, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN
+            )
+            is_grid = shared.hydra.sweeper._target_ == BasicSweeperConf._target_
+            jobs = grid_jobs(loader, shared) if is_grid else []  # the others choose as they go
+            folder = _make_folder(shared, jobs)
             swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
-            swept |= set(shared.hydra.sweeper.get("params") or ())
-            task = partial(train, swept=swept)
-            return hydra.multirun(PRIMARY, task, [*overrides, "hydra.mode=MULTIRUN"])
+            swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
+            task = Task(swept, _gpus_to_share(shared.hydra.launcher))
+            context = HydraContext(loader, Callbacks(shared))
+            context.callbacks.on_multirun_start(config=shared, config_name=PRIMARY)
+        try:
+            if is_grid:
+                _launch(jobs, folder, shared, context, task)
+            else:
+                _search(shared, context, task)
+        except Exception as error:  # launchers and sweepers raise what they like
+            failure = str(error).strip() or type(error).__name__
+            return Outcome(folder, shared.logger, failure)
+        context.callbacks.on_multirun_end(config=shared, config_name=PRIMARY)
+        return Outcome(folder, shared.logger, None)
     finally:
         GlobalHydra.instance().clear()
 
@@ -64,42 +81,59 @@ def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
     return to_yaml(compose(overrides, config_dir))
 
 
-def train(job: DictConfig, swept: Collection[str] = ()) -> float | None:
-    """One job of a multirun. Returns its PSNR, as the objective of Hydra's sweepers."""
-    config, hydra = from_hydra(job), HydraConfig.get()
-    folder, logger = Path(hydra.runtime.output_dir), config.logger
-    varied = [
-        str(o.input_line) for o in parse(list(hydra.overrides.task)) if o.key_or_group in swept
+def _make_folder(shared: DictConfig, jobs: Sequence[Job]) -> Path:
+    folder = Path(shared.hydra.sweep.dir).expanduser()
+    if folder.is_relative_to("multirun"):  # Hydra's default
+        for scene in (shared.data.path, *(job.config.data.path for job in jobs)):
+            _keep_out_of_scene(scene)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder.absolute()
+
+
+def _gpus_to_share(launcher: DictConfig) -> list[str]:
+    """With joblib, this also lowers the number of workers to the number of GPUs."""
+    if not launcher._target_.endswith("JoblibLauncher") or not (gpus := visible_gpus()):
+        return []
+    launcher.n_jobs = len(gpus) if launcher.n_jobs < 0 else min(launcher.n_jobs, len(gpus))
+    return gpus if launcher.n_jobs > 1 else []  # a single worker is this very process
+
+
+def _launch(
+    jobs: Sequence[Job], sweep: Path, shared: DictConfig, context: HydraContext, task: Task
+) -> None:
+    """As Hydra's basic sweeper does, but without the jobs that are finished or the same."""
+    placed = [(job, place(job.record, sweep, job.folder_names(n))) for n, job in enumerate(jobs)]
+    todo = [(job, at) for job, at in placed if not is_finished(job.config, RunFolder(at))]
+    if len(todo) < len(jobs):
+        log.info("%d of %d jobs are finished already.", len(jobs) - len(todo), len(jobs))
+    # A job that broke may have taken its process or its GPU along, and may do so again.
+    todo.sort(key=lambda pair: JobRecord.read(pair[1]).status in ("failed", "running"))
+    for job, at in todo:
+        if job.config.overwrite:
+            job.record.write(at, "pending")
+    write_file(sweep / "multirun.yaml", OmegaConf.to_yaml(shared))
+    if not todo:
+        return
+
+    launcher = Plugins.instance().instantiate_launcher(context, task, shared)
+    lines = [
+        [*job.overrides, f"hydra.sweep.subdir={quoted(str(at.relative_to(sweep)))}"]
+        for job, at in todo
     ]
-    logger = replace(
-        logger,
-        group=logger.group or Path(hydra.sweep.dir).absolute().name,
-        name=logger.name or " ".join(varied) or None,
+    results = []
+    for batch in BasicSweeper.split_overrides_to_chunks(lines, shared.hydra.sweeper.max_batch_size):
+        results += launcher.launch(batch, initial_job_idx=len(results))
+    errors = [result._return_value for result in results if result.status is JobStatus.FAILED]
+    if errors:
+        raise SplatlabError(f"{len(errors)} of {len(jobs)} jobs failed. The first: {errors[0]}")
+
+
+def _search(shared: DictConfig, context: HydraContext, task: Task) -> None:
+    sweeper = Plugins.instance().instantiate_sweeper(
+        hydra_context=context, task_function=task, config=shared
     )
-    try:
-        return _train(replace(config, out=str(folder), logger=logger))
-    except SplatlabError as error:
-        # Hydra runs the other jobs, and only then raises the first error.
-        log.warning("Job %s failed: %s", hydra.job.num, error)
-        raise
-
-
-def _compose_jobs(loader: Loader, shared: DictConfig) -> list[DictConfig]:
-    """Raises for a bad job. Hydra's sweeper would too, but only after writing into the folder."""
-    sweeper = shared.hydra.sweeper
-    if sweeper._target_ != BasicSweeperConf._target_:
-        return []  # the others choose their jobs as they go
-    lines = [f"{key}={values}" for key, values in (sweeper.params or {}).items()]
-    lines += cast(list[str], OmegaConf.to_container(shared.hydra.overrides.task, resolve=False))
-    overrides = OverridesParser.create(loader).parse_overrides(lines)
-    batches = BasicSweeper.split_arguments(overrides, max_batch_size=None)
-    return [loader.load_sweep_config(shared, list(job)) for batch in batches for job in batch]
-
-
-def _train(config: RunConfig) -> float | None:
-    from splatlab.run.train import train  # Lightning takes seconds to import: check first
-
-    return train(config)["psnr"]
+    sweeper.sweep(list(OmegaConf.to_container(shared.hydra.overrides.task, resolve=False)))  # type: ignore[arg-type]
 
 
 def _keep_out_of_scene(scene: str | None) -> None:

@@ -20,7 +20,7 @@ def load_lpips(net: str, device: torch.device, download: bool = False) -> Distan
     except (ImportError, RuntimeError) as error:  # the latter from a build for another torch
         raise SplatlabError(
             f"LPIPS needs torchvision, built for this torch ({error}). "
-            "Install it with `pip install 'splatlab[lpips]'`."
+            "Install it with `pip install torchmetrics torchvision`."
         ) from error
     from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
 

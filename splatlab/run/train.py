@@ -5,7 +5,6 @@ metrics = train(compose(["data.path=garden", "trainer.save=false", "logger=csv"]
 
 import logging
 import shlex
-import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,7 +17,8 @@ from splatlab.config.convert import to_plain, to_yaml
 from splatlab.config.schema import LoggerBackend, RunConfig
 from splatlab.errors import SplatlabError, Stopped, require
 from splatlab.run.build import build_module, choose_device, fresh_gpu, with_demo_size
-from splatlab.run.wandb_tracker import WandbTracker
+from splatlab.run.provenance import record_start
+from splatlab.run.wandb_tracker import WandbTracker, new_run_id
 from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.callbacks.checkpoints import Checkpoints
@@ -116,6 +116,7 @@ class Run:
         folder.remove_partial_files()
         self.config = _as_saved(config, folder, keep_id=self._in_place or not config.resume)
         write_file(folder.config, to_yaml(self.config))
+        record_start(folder, _device_name(model.device), model.steps_done)
 
         grid, kernels = self.module.data.grid, self._kernels()
         rows = {
@@ -173,8 +174,13 @@ class Run:
         if save:
             antialiased = self.config.model.antialiased
             write_ply(folder.splats, model.state.params, model.scene.frame, antialiased=antialiased)
-        renders = folder.renders if save else None
-        report = score_views(self.module, renders=renders, previews=self._previews)
+        report = score_views(
+            self.module,
+            renders=folder.renders if save else None,
+            previews=self._previews,
+            seams=folder.seams,
+            color_corrected=self.config.trainer.color_corrected_scores,
+        )
         log_scores(self._tracker, model, report.mean, report.previews)
         return report.mean
 
@@ -210,11 +216,12 @@ def _as_saved(config: RunConfig, folder: RunFolder, keep_id: bool) -> RunConfig:
     def absolute(path: str | None) -> str | None:
         return None if path is None else str(Path(path).expanduser().absolute())
 
-    run_id = config.logger.id if keep_id and config.logger.id else uuid.uuid4().hex[:12]
+    run_id = config.logger.id if keep_id and config.logger.id else new_run_id()
     return replace(
         config,
         out=str(folder.path),
         resume=None,
+        repeat=None,
         overwrite=False,
         data=replace(config.data, path=absolute(config.data.path)),
         model=replace(config.model, init_ply=absolute(config.model.init_ply)),

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,12 @@ log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 30.0
 
 Mode = Literal["online", "offline", "disabled"]
+
+
+def new_run_id() -> str:
+    """A wandb agent has already chosen the id under which it expects the run."""
+    assigned = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+    return assigned or uuid.uuid4().hex[:12]
 
 
 class WandbTracker(Tracker):

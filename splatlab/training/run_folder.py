@@ -65,6 +65,14 @@ class RunFolder:
         return self.path / "renders"
 
     @property
+    def seams(self) -> Path:
+        return self.path / "seams"
+
+    @property
+    def provenance(self) -> Path:
+        return self.path / "provenance.json"
+
+    @property
     def evaluation(self) -> Path:
         return self.path / "eval.json"
 
@@ -135,6 +143,7 @@ class RunFolder:
             *self.path.glob(partial),
             *self.checkpoint.parent.glob(partial),
             *self.renders.rglob(partial),
+            *self.seams.glob(partial),
         ):
             path.unlink(missing_ok=True)
 
@@ -147,8 +156,8 @@ class RunFolder:
         return {b"recipe", b"tiling", b"strategy"} <= keys
 
     def _contents(self) -> tuple[Path, ...]:
-        results = (self.metrics, self.evaluation, self.splats, self.renders)
-        return (*results, self.checkpoint, self.history, self.config)
+        results = (self.metrics, self.evaluation, self.splats, self.renders, self.seams)
+        return (*results, self.checkpoint, self.history, self.provenance, self.config)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from splatlab.geometry.camera import Camera
 from splatlab.metrics import FrameScores
 from splatlab.training.evaluation import EvaluatedView
 from splatlab.training.run_folder import write_file
+from splatlab.training.seams import seam_crops
 from splatlab.training.splat_module import SplatModule
 
 ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
@@ -48,10 +49,13 @@ def score_views(
     renders: Path | None = None,  # where to write each photo beside its render
     previews: int = 0,
     lpips: Distance | None = None,
+    seams: Path | None = None,  # where to write crops of the first view, across tile seams
+    color_corrected: bool = False,  # also without a bilateral grid
 ) -> Report:
     """The device renders one view while threads correct, score and encode the earlier ones."""
     model, scene = module.model, module.model.scene
-    correct = _color_corrector(model.device) if corrections and model.grids else None
+    fits_colors = color_corrected or (corrections and model.grids)
+    correct = _color_corrector(model.device) if fits_colors else None
     cameras: dict[str, list[Camera]] = {"": [photo.camera for photo in scene.photos]}
     if corrections and model.refiner is not None:
         cameras[ALIGNED] = refined_cameras(scene, model.refiner.cam_to_world())
@@ -62,6 +66,8 @@ def score_views(
     def finish(view: View, result: EvaluatedView, label: str) -> Scores:
         if renders is not None and not label:
             _write_render(renders, scene.photos[view.photo_id].name, result)
+        if seams is not None and not label and view.photo_id == scene.test_ids[0]:
+            _write_seams(seams, result, view.pixels.mask, view.grid)
         return _frame_scores(result, view.pixels.mask, label, correct, lpips)
 
     largest = max(photo.camera.frame.area for photo in scene.photos)
@@ -181,6 +187,13 @@ def _mean(views: Iterable[Mapping[str, float | None]], name: str) -> float | Non
 def _side_by_side(result: EvaluatedView) -> np.ndarray:
     halves = (image.numpy() for image in (result.photo, result.rendered))
     return np.hstack([cv2.convertScaleAbs(half, alpha=255) for half in halves])
+
+
+def _write_seams(folder: Path, result: EvaluatedView, mask: Tensor | None, grid: int) -> None:
+    frames = (result.photo, result.rendered)
+    photos, renders = (seam_crops(f if mask is None else f * mask[..., None], grid) for f in frames)
+    for n, photo in photos.items():
+        _write_render(folder, str(n), replace(result, photo=photo, rendered=renders[n]))
 
 
 def _write_render(folder: Path, name: str, result: EvaluatedView) -> None:

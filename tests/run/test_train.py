@@ -52,7 +52,7 @@ def test_the_demo_trains_into_a_dated_folder(empty_cwd, capfd):
     assert [path.name for path in empty_cwd.iterdir()] == ["outputs"]
     assert files_in(out) - {".lock"} == {
         *("config.yaml", "metrics.json", "metrics.csv", "splats.ply", "checkpoints/last.ckpt"),
-        *("renders/0000.png", "renders/0008.png"),
+        *("renders/0000.png", "renders/0008.png", "seams/2.png", "seams/3.png", "provenance.json"),
     }
     metrics = metrics_of(out)
     assert metrics["psnr"] > metrics["initial_psnr"] > 0
@@ -130,7 +130,10 @@ def test_a_benchmark_brings_its_own_splats_and_callbacks(scene, tmp_path):
     extra = [At(2, lambda module: seen.append(module.model.state.count))]
     metrics = run(scene, tmp_path, "trainer.save=false", gaussians=first, callbacks=extra)
     assert seen == [33] == [metrics["num_gaussians"]]
-    assert files_in(tmp_path) - {".lock"} == {"config.yaml", "metrics.json", "metrics.csv"}
+    assert files_in(tmp_path) - {".lock"} == {
+        *("config.yaml", "metrics.json", "metrics.csv", "provenance.json"),
+        *("seams/2.png", "seams/3.png"),
+    }
 
 
 def test_logging_and_validation_follow_their_intervals(scene, tmp_path):

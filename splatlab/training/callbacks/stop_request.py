@@ -8,6 +8,8 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+REQUEUE = getattr(signal, "SIGUSR2", None)  # submitit's warning that a job's time is up
+
 
 class StopRequest(Callback):
     """Within `listening`, a signal ends the loop after the step that it interrupts."""
@@ -33,12 +35,16 @@ class StopRequest(Callback):
     def _note(self, number: int, _: Any) -> None:
         if number == self.signal == signal.SIGINT:
             raise SystemExit(128 + number)  # a second Ctrl-C does not wait
-        self.signal = signal.Signals(number)
+        if self.signal is None or self.signal != REQUEUE:  # Slurm may follow it with SIGTERM
+            self.signal = signal.Signals(number)
 
 
 def _signals() -> list[signal.Signals]:
-    """Ctrl-C, `kill` and a closed terminal, which `nohup` has us ignore."""
+    """Ctrl-C, `kill`, a closed terminal unless under `nohup`, and a launcher's requeue."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
     hangup = getattr(signal, "SIGHUP", None)  # Windows has none
-    if hangup is None or signal.getsignal(hangup) is signal.SIG_IGN:
-        return [signal.SIGINT, signal.SIGTERM]
-    return [signal.SIGINT, signal.SIGTERM, hangup]
+    if hangup is not None and signal.getsignal(hangup) is not signal.SIG_IGN:
+        numbers.append(hangup)
+    if REQUEUE is not None and callable(signal.getsignal(REQUEUE)):
+        numbers.append(REQUEUE)
+    return numbers

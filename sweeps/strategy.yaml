@@ -1,0 +1,7 @@
+# Which densification gives more for its time and memory? For equal terms, give both one
+# strategy.max_gaussians.
+hydra:
+  sweeper:
+    params:
+      seed: 0,1
+      strategy: default,mcmc
