@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splatlab.data.pixels import Pixels
 from splatlab.data.tiles import Tile
+from splatlab.ops.stages import stage
 
 
 @cache
@@ -46,5 +47,5 @@ class Uploads:
             return None
         if self._stream is None:
             return tile.pixels.map(Tensor.contiguous)
-        with self._stream:
+        with self._stream, stage("copy"):
             return tile.pixels.map(lambda x: x.contiguous().to(self._device, non_blocking=True))

@@ -18,6 +18,7 @@ from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, largest_grid, make_view
 from splatlab.data.tiling import Tiling
 from splatlab.ops.ssim import WINDOW
+from splatlab.ops.stages import stage
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 
@@ -95,8 +96,11 @@ class TileDataModule(LightningDataModule):
         grid = min(self.grid, largest_grid(camera))
         least = grid * WINDOW / min(camera.width, camera.height)
         scale = max(self.coarse.scale(self.schedule.progress(step)), least)
-        view = self.tiling.view(photo_id, *shrunk(camera, self.cache[photo_id], scale), grid, index)
-        return view.pin_memory() if self.pin_memory else view
+        with stage("load"):
+            camera, pixels = shrunk(camera, self.cache[photo_id], scale)
+        with stage("collate"):
+            view = self.tiling.view(photo_id, camera, pixels, grid, index)
+            return view.pin_memory() if self.pin_memory else view
 
 
 class Prefetcher(Generic[T]):

@@ -15,6 +15,7 @@ from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.geometry.camera import Poses
 from splatlab.ops.photometric import Color
+from splatlab.ops.stages import stage
 from splatlab.poses import PoseRefiner
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
@@ -82,11 +83,13 @@ class SplatModel:
         poses = self.refiner.poses(indices) if self.refiner else self._poses_as_given(views)
         if self.grids:
             self.grids.begin(indices)
-        projection, losses, skip = self.tiled_step.differentiate(
-            self.state.params, views, poses, self._backgrounds(views), self.sh_degree
-        )
-        plan = self._plan(views, batch, context, losses, skip)
-        pose_grads = projection.update(self.state, plan)
+        with stage("render"):
+            projection, losses, skip = self.tiled_step.differentiate(
+                self.state.params, views, poses, self._backgrounds(views), self.sh_degree
+            )
+        with stage("update"):
+            plan = self._plan(views, batch, context, losses, skip)
+            pose_grads = projection.update(self.state, plan)
         del projection
 
         progress, lr_scale = self.schedule.progress(context.step), math.sqrt(batch)
