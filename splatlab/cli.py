@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from splatlab import __version__
-from splatlab.errors import SplatlabError, Stopped
+from splatlab.errors import SplatlabError, Stopped, require
 from splatlab.run.console import console_logging
 
 _TRAIN_HELP = """\
@@ -27,12 +28,13 @@ common overrides (--cfg prints every key):
   logger=wandb|csv
   out=DIR                  the run's folder; by default under outputs/
   resume=PATH              go on from a run folder or a checkpoint
+  repeat=DIR               a new run with that run's settings
 
 examples:
   splatlab train data.path=garden data.grid=3 out=runs/garden
   splatlab train resume=runs/garden
   splatlab train -m data.grid=1,2,3 tiling=exact,per_tile
-  splatlab train -m +sweeps=tiling
+  splatlab train -m +sweeps=tiling out=runs/tiling    also bilagrid, pose, kernels, strategy
 """
 
 
@@ -110,6 +112,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     export.add_argument("--out", type=Path, metavar="DIR", help="(RUN/export)")
     export.set_defaults(run=_export)
 
+    report = command("report", "compare runs in report.html, report.md and report.csv")
+    report.add_argument("path", type=Path, metavar="DIR", help="a sweep's folder, or any with runs")
+    report.add_argument(
+        "--baseline", metavar="SETTINGS", help="such as 'data.grid=2 tiling=exact' (the first)"
+    )
+    report.add_argument("--wandb", action="store_true", help="also save a wandb workspace")
+    report.set_defaults(run=_report)
+
     command("doctor", "say what is present and missing for GPU training").set_defaults(run=_doctor)
     calibrate = command("calibrate", "tune the bilateral grid's kernels for this GPU")
     calibrate.set_defaults(run=_calibrate)
@@ -124,10 +134,33 @@ def _train(arguments: argparse.Namespace) -> None:
         print(launch.show(arguments.overrides, arguments.config_dir), end="")
     elif arguments.multirun:
         outcome = launch.multirun(arguments.overrides, arguments.config_dir)
-        if outcome.failure:
-            raise SplatlabError(outcome.failure)
+        try:
+            _summarise(outcome.folder)
+        finally:
+            require(outcome.failure is None, str(outcome.failure))
     else:
         launch.single(arguments.overrides, arguments.config_dir)
+
+
+def _summarise(sweep: Path) -> None:
+    from splatlab.report.comparison import Report
+    from splatlab.report.table import terminal_text
+    from splatlab.report.wandb_summary import log_summary
+
+    report = Report.of(sweep)
+    log_summary(report, sweep)
+    print(f"\n{terminal_text(report)}\n\nFor plots: splatlab report {shlex.quote(str(sweep))}")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from splatlab.report import pages, table, workspace
+    from splatlab.report.comparison import Report
+
+    folder = arguments.path.expanduser()
+    report = Report.of(folder, arguments.baseline)
+    print(f"{table.terminal_text(report)}\n\nThe report is {pages.write_report(report, folder)}")
+    if arguments.wandb:
+        print(f"The workspace is {workspace.publish(report)}")
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:

@@ -1,3 +1,6 @@
+import errno
+import io
+import signal
 import subprocess
 import sys
 
@@ -5,7 +8,9 @@ import pytest
 import yaml
 
 from splatlab.cli import main
+from splatlab.errors import Stopped
 from splatlab.files import resource_dir
+from splatlab.run import launch
 
 ROOT = resource_dir("conf").parent
 
@@ -34,7 +39,9 @@ def test_help_loads_nothing_heavy():
     assert "argparse" in modules and not modules & {"torch", "hydra", "numpy"}
 
 
-@pytest.mark.parametrize("name", ["train", "eval", "export", "doctor", "calibrate", "bench"])
+@pytest.mark.parametrize(
+    "name", ["train", "eval", "export", "report", "doctor", "calibrate", "bench"]
+)
 def test_each_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as left:
         main([name, "--help"])
@@ -54,3 +61,16 @@ def test_cfg_prints_the_resolved_config(flag, capsys):
     assert main(["train", "data.grid=3", *flag]) == 0
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["recipe"], config["data"]["grid"]) == ("demo", 3)
+
+
+def test_a_closed_terminal_exits_with_its_signal(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, _):
+            raise OSError(errno.EIO, "Input/output error")
+
+    def hang_up(*_):
+        raise Stopped("Stopped by SIGHUP.", signal.SIGHUP)
+
+    monkeypatch.setattr(launch, "single", hang_up)
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert main(["train"]) == 129

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,15 +24,20 @@ from splatlab.run import sweep_job
 from splatlab.run.gpu_slots import visible_gpus
 from splatlab.run.job_record import JobRecord, place
 from splatlab.run.sweep_job import Task, is_finished
-from splatlab.run.sweep_plan import Job, grid_jobs
+from splatlab.run.sweep_plan import Job, grid_jobs, task_overrides
 from splatlab.training.run_folder import RunFolder, write_file, writing
 
 log = logging.getLogger(__name__)
 
+_PLUGINS = {
+    "joblib": "hydra-joblib-launcher",
+    "submitit": "hydra-submitit-launcher",
+    "optuna": "hydra-optuna-sweeper",
+}
+
 
 class Outcome(NamedTuple):
     folder: Path
-    logger: DictConfig  # the settings that all jobs share
     failure: str | None
 
 
@@ -46,6 +52,7 @@ def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | 
 def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcome:
     """Raises only before the first job. What goes wrong after that is in the outcome."""
     overrides = with_literal_paths(overrides, multirun=True)
+    _check_plugins(overrides)
     loader = Loader(config_dir)
     hydra = Hydra("train", loader)
     GlobalHydra.instance().clear()
@@ -70,15 +77,25 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcom
                 _search(shared, context, task)
         except Exception as error:  # launchers and sweepers raise what they like
             failure = str(error).strip() or type(error).__name__
-            return Outcome(folder, shared.logger, failure)
+            return Outcome(folder, failure)
         context.callbacks.on_multirun_end(config=shared, config_name=PRIMARY)
-        return Outcome(folder, shared.logger, None)
+        return Outcome(folder, None)
     finally:
         GlobalHydra.instance().clear()
 
 
 def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
     return to_yaml(compose(overrides, config_dir))
+
+
+def _check_plugins(overrides: Sequence[str]) -> None:
+    """Hydra would only say that there is no such option."""
+    for override in parse(overrides):
+        if override.key_or_group in ("hydra/launcher", "hydra/sweeper", "sweeps"):
+            for name, package in _PLUGINS.items():
+                if str(override.value()).startswith(name):
+                    found = any(metadata.distributions(name=package))
+                    require(found, f"{override.input_line} needs `pip install {package}`.")
 
 
 def _make_folder(shared: DictConfig, jobs: Sequence[Job]) -> Path:
@@ -133,7 +150,7 @@ def _search(shared: DictConfig, context: HydraContext, task: Task) -> None:
     sweeper = Plugins.instance().instantiate_sweeper(
         hydra_context=context, task_function=task, config=shared
     )
-    sweeper.sweep(list(OmegaConf.to_container(shared.hydra.overrides.task, resolve=False)))  # type: ignore[arg-type]
+    sweeper.sweep(task_overrides(shared.hydra))
 
 
 def _keep_out_of_scene(scene: str | None) -> None:

@@ -28,7 +28,7 @@ class Job:
 
     @classmethod
     def of(cls, config: RunConfig, hydra: DictConfig) -> "Job":
-        lines = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+        lines = task_overrides(hydra)
         typed = {
             o.key_or_group: value if isinstance(value := o.value(), str) else _as_typed(o)
             for o in parse(lines)
@@ -52,7 +52,7 @@ class Job:
 def grid_jobs(loader: Loader, shared: DictConfig) -> list[Job]:
     """Every combination, checked. Those that mean the same become one job."""
     lines = [f"{key}={values}" for key, values in (shared.hydra.sweeper.params or {}).items()]
-    lines += cast(list[str], OmegaConf.to_container(shared.hydra.overrides.task, resolve=False))
+    lines += task_overrides(shared.hydra)
     overrides = OverridesParser.create(loader).parse_overrides(lines)
     (combinations,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
     same: dict[str, list[Job]] = {}
@@ -61,6 +61,10 @@ def grid_jobs(loader: Loader, shared: DictConfig) -> list[Job]:
         job = Job.of(from_hydra(composed), composed.hydra)
         same.setdefault(json.dumps(job.record.experiment, sort_keys=True), []).append(job)
     return [_merged(jobs) for jobs in same.values()]
+
+
+def task_overrides(hydra: DictConfig) -> list[str]:
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
 
 
 def _merged(jobs: Sequence[Job]) -> Job:

@@ -6,21 +6,19 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from splatlab.config.convert import to_plain
-from splatlab.config.schema import RunConfig, WandbMode
+from splatlab.config.schema import RunConfig
+from splatlab.run.wandb_session import open_run
+from splatlab.training.run_folder import RunFolder
 from splatlab.training.trackers import Tracker, Values
 
 log = logging.getLogger(__name__)
-
-_CONNECT_SECONDS = 30.0
-
-Mode = Literal["online", "offline", "disabled"]
 
 
 def new_run_id() -> str:
@@ -33,23 +31,16 @@ class WandbTracker(Tracker):
     def __init__(self, config: RunConfig, folder: Path) -> None:
         self._logger: WandbLogger | None = None
         self._failed = False
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self._splats = RunFolder(folder).splats if config.logger.ply else None
+        self._renders: list[tuple[str, int, np.ndarray]] = []  # the latest
         # Lightning would stay silent in all but a Slurm job's first task.
         rank_zero_only.rank = 0  # type: ignore[attr-defined]
         with self._guarded():
-            import wandb  # slow, and `logger=csv` does without
-
-            mode = _mode(config.logger.mode)
-            try:
-                self._logger = _start(config, folder, mode)
-            except Exception as error:
-                if mode != "online":
-                    raise
-                log.warning("wandb cannot go online (%s), and logs offline.", error)
-                wandb.teardown()  # frees the run's id
-                self._logger, mode = _start(config, folder, "offline"), "offline"
-            where = self._logger.experiment.url if mode == "online" else mode
-            log.info("%-8s %s", "wandb", where)
+            # Left to itself, WandbLogger passes `wandb.init` an argument that draws a warning.
+            run = open_run(config.logger, folder, job_type="train")
+            self._logger = WandbLogger(experiment=run)
+            run.define_metric("*", step_metric="pixels_seen")  # steps differ between tiling modes
+            self._logger.log_hyperparams(to_plain(config))
 
     def log(self, step: int, values: Values) -> None:
         if self._logger is not None and not self._failed:
@@ -58,6 +49,7 @@ class WandbTracker(Tracker):
 
     def log_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         if self._logger is not None and not self._failed and images:
+            self._renders = [(name, step, image) for name, image in images.items()]
             with self._guarded():
                 self._logger.log_image("renders", [*images.values()], step, caption=[*images])
 
@@ -67,8 +59,21 @@ class WandbTracker(Tracker):
         run, self._logger = self._logger.experiment, None
         with self._guarded():
             run.summary.update(dict(summary or {}))
+        if summary is not None and not self._failed:
+            with self._guarded():
+                self._log_results(run)
         with self._guarded():
             run.finish(exit_code=int(summary is None))
+
+    def _log_results(self, run: Any) -> None:
+        import wandb
+
+        if self._renders:
+            rows = [[name, step, wandb.Image(image)] for name, step, image in self._renders]
+            table = wandb.Table(["photo", "step", "photo and render"], rows)
+            run.log({"render_table": table, "trainer/global_step": self._renders[0][1]})
+        if self._splats is not None and self._splats.exists():
+            run.log_artifact(self._splats, name=f"splats-{run.id}", type="splats")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -78,44 +83,3 @@ class WandbTracker(Tracker):
             if not self._failed:
                 log.warning("wandb failed, and the run goes on without it: %s", error)
             self._failed = True
-
-
-def _mode(wanted: WandbMode) -> Mode:
-    import wandb
-
-    if wanted is WandbMode.offline:
-        return "offline"
-    configured = wandb.setup().settings.mode  # by WANDB_MODE or `wandb offline`
-    if configured not in ("online", "run"):
-        return "disabled" if configured == "disabled" else "offline"
-    return "online" if wandb.login(prompt=False, verify=False) else "offline"
-
-
-def _start(config: RunConfig, folder: Path, mode: Mode) -> WandbLogger:
-    import wandb
-
-    options = config.logger
-    # Left to itself, WandbLogger passes `wandb.init` an argument that draws a warning.
-    run = wandb.init(
-        name=options.name or folder.name,
-        dir=folder,
-        id=options.id,
-        project=options.project or os.environ.get("WANDB_PROJECT", "splatlab"),
-        entity=options.entity,
-        group=options.group,
-        tags=options.tags or None,
-        mode=mode,
-        resume="allow" if mode == "online" else None,
-        settings={
-            "console": "off",
-            "silent": True,
-            "init_timeout": _CONNECT_SECONDS,
-            # Its system monitor competes with a host-bound loop, and may query cloud metadata.
-            "x_disable_stats": True,
-            "x_disable_meta": True,
-        },
-    )
-    run.define_metric("*", step_metric="trainer/global_step")
-    logger = WandbLogger(experiment=run)
-    logger.log_hyperparams(to_plain(config))
-    return logger

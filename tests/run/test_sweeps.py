@@ -1,14 +1,22 @@
+import json
 import signal
+from importlib import metadata
 
+import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
+from PIL import Image
 
 from splatlab.cli import main
-from splatlab.config.loader import SCENE_RECIPE
+from splatlab.config.loader import SCENE_RECIPE, compose
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.run import launch, sweep_job
-from tests.data.captures import write_colmap
-from tests.run.runs import arguments, metrics_of, resume, wandb_runs
+from splatlab.run import sweep_job
+from splatlab.run.train import train
+from splatlab.schedule import Schedule
+from tests.data.captures import noise, write_colmap
+from tests.run.launched import first_steps
+from tests.run.runs import At, arguments, assert_same_model, metrics_of, resume, run, wandb_runs
 
 JOBS = {"tiling": 7, "bilagrid": 5, "pose": 8, "kernels": 5, "strategy": 2}
 
@@ -36,6 +44,11 @@ def test_six_jobs_are_six_folders_and_six_wandb_runs(tmp_path, empty_cwd):
     assert len({run["id"] for run in runs}) == len(runs) == 6
     assert [run["summary"]["psnr"] for run in runs] == [metrics_of(f)["psnr"] for f in folders]
     assert (runs[3]["name"], runs[3]["group"]) == ("data.grid=2 tiling=per_tile", "swé ep")
+
+    (summary,) = wandb_runs(out)
+    assert (summary["name"], summary["group"]) == ("summary", "swé ep")
+    assert summary["history"][0]["sweep/table.nrows"] == 6
+    assert list(out.glob("wandb/*/files/media/images/sweep/time*.png"))
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -103,7 +116,94 @@ def test_a_failed_job_lets_the_others_run_and_a_signal_does_not(error, seeds, co
     assert started == seeds
 
 
-def test_a_job_returns_its_psnr_to_the_sweeper(scene, tmp_path):
-    launch.multirun(arguments(scene, tmp_path, "seed=0,1"))
-    with pytest.raises(SplatlabError, match=r"Name one of the runs in it: 0, 1\."):
-        resume(tmp_path)
+def test_jobs_that_need_a_gpu_are_skipped_rows(launched, capsys):
+    assert main(["train", "-m", "+sweeps=kernels", "seed=0", "trainer.accelerator=cpu"]) == 0
+    assert [config.kernels.preset.name for config in launched] == ["stock"]
+    assert capsys.readouterr().out.count("skipped: needs a CUDA GPU") == 4
+
+
+@pytest.mark.parametrize("recipe", ["demo", "reference"])
+def test_equal_pixels_stretch_every_schedule(recipe):
+    def schedule(*overrides):
+        config = compose([f"recipe={recipe}", "trainer.max_steps=200", "data.grid=3", *overrides])
+        stretched = Schedule(config.trainer.max_steps, config.trainer.nominal_steps).stretched
+        counts = (config.strategy.refine_stop, config.model.sh_degree_every)
+        steps = [config.trainer.max_steps, config.model.grids.warmup_steps]
+        return config, [*steps, *map(stretched, counts)]
+
+    _, whole = schedule("equal=pixels")
+    by_steps, same = schedule("tiling=per_tile", "equal=steps")
+    by_pixels, longer = schedule("tiling=per_tile", "equal=pixels")
+    assert whole == same == schedule()[1] and longer == [9 * steps for steps in whole]
+    assert (by_steps.tiling.scale_rates, by_pixels.tiling.scale_rates) == (False, True)
+    with pytest.raises(SplatlabError, match="not auto"):
+        schedule("data.grid=auto", "equal=pixels")
+
+
+def test_the_tiling_sweep_sees_equal_pixels_and_a_job_repeats(scene, tmp_path):
+    shared = arguments(scene, tmp_path / "sweep", "trainer.max_steps=2", "trainer.save=false")
+    assert main(["train", "-m", "+sweeps=tiling", "seed=0", "data.grid=1,2", *shared]) == 0
+    jobs = [metrics_of(tmp_path / "sweep" / job) for job in "0123"]
+    assert [job["pixels_seen"] / (48 * 32) for job in jobs] == [2, 2, 0.5, 2]
+    assert main(["train", f"repeat={tmp_path}/sweep/3", f"out={tmp_path}/again"]) == 0
+    again = metrics_of(tmp_path / "again")
+    assert (again["steps"], again["psnr"]) == (8, jobs[3]["psnr"])
+
+    (start,) = json.loads((tmp_path / "again/provenance.json").read_text())["starts"]
+    assert start["device"] == "cpu" and start["packages"]["torch"] == metadata.version("torch")
+    crops = np.array(Image.open(tmp_path / "sweep/3/seams/2.png"))
+    np.testing.assert_array_equal(crops[:, :32], noise(0)[:, 8:40])
+
+
+def test_the_bilagrid_sweep_corrects_colours_without_the_grid(scene, tmp_path):
+    shared = arguments(scene, tmp_path, "seed=0", "model.bilagrid=false")
+    assert main(["train", "-m", "+sweeps=bilagrid", *shared]) == 0
+    assert metrics_of(tmp_path / "0")["psnr_color_corrected"] > metrics_of(tmp_path / "0")["psnr"]
+    assert not (tmp_path / "1").exists()
+
+
+def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, capsys):
+    def breaking(config):
+        def fail(_):
+            raise {1: torch.OutOfMemoryError(), 2: ZeroDivisionError("oops")}[config.seed]
+
+        return train(config, callbacks=[At(3, fail)] if config.seed else [])["psnr"]
+
+    sweep = tmp_path / "sweep"
+    shared = ["train", "-m", *arguments(scene, sweep, "trainer.checkpoint_every=2")]
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep_job, "train", breaking)
+        assert main([*shared, "seed=1,2,0"]) == 1
+    printed = capsys.readouterr()
+    assert "1 failed: Out of GPU memory" in printed.out and "2 of 3 jobs failed" in printed.err
+    assert "1 failed: ZeroDivisionError: oops" in printed.out
+    assert "in fail" in (sweep / "1/error.log").read_text()
+
+    assert main([*shared, "seed=3,0,1,2"]) == 0
+    assert "4 of 4 runs finished" in capsys.readouterr().out
+    assert [first_steps(sweep / job) for job in "0123"] == [[0, 2], [0, 2], [0], [0]]
+    run(scene, tmp_path / "unbroken", "seed=1")
+    assert_same_model(sweep / "0", tmp_path / "unbroken")
+    with pytest.raises(SplatlabError, match=r"Name one of the runs in it: 0, 1"):
+        resume(sweep)
+
+    monkeypatch.setattr(sweep_job, "train", (redone := []).append)
+    assert main([*shared, "seed=0", "overwrite=true"]) == 0
+    assert [(config.out, config.overwrite) for config in redone] == [(str(sweep / "2"), True)]
+
+
+def test_a_warm_up_takes_steps_once_and_leaves_nothing(scene, tmp_path, monkeypatch):
+    steps = []
+    monkeypatch.setattr(sweep_job, "train", lambda config: steps.append(train(config)["steps"]))
+    monkeypatch.setattr(sweep_job, "_is_warm", False)
+    for _ in range(2):
+        sweep_job._warm_up(compose(arguments(scene, tmp_path, "logger=wandb")))
+    assert steps == [6] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_a_small_job_after_a_large_one_has_its_own_peak(scene, tmp_path):
+    sizes = "strategy.max_gaussians=100,1000000,101"
+    assert main(["train", "-m", *arguments(scene, tmp_path, "trainer.accelerator=gpu", sizes)]) == 0
+    before, large, after = (metrics_of(tmp_path / job)["peak_gpu_bytes"] for job in "012")
+    assert after == pytest.approx(before, abs=2**20) and large > after + 5e8

@@ -1,14 +1,31 @@
+import json
 import os
 import select
 import signal
 import socket
+import sys
 
 import pytest
 import wandb
+import yaml
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb.wandb_agent import Agent
 
+from splatlab.cli import main
 from splatlab.errors import Stopped
-from splatlab.run import wandb_tracker
-from tests.run.runs import exit_code, history, resume, run, signal_at, start, wandb_runs
+from splatlab.files import resource_dir
+from splatlab.run import wandb_session
+from tests.run.runs import (
+    QUICK,
+    exit_code,
+    history,
+    resume,
+    run,
+    signal_at,
+    start,
+    wandb_records,
+    wandb_runs,
+)
 
 WANDB = ["logger=wandb", "trainer.log_every=2", "trainer.val_check_interval=2"]
 
@@ -24,10 +41,46 @@ def test_the_offline_file_holds_the_run(scene, tmp_path, capfd):
         curve = [
             (row["trainer/global_step"], row[name]) for row in logged["history"] if name in row
         ]
-        assert curve == history(tmp_path, name) != []
+        assert dict(curve) == dict(history(tmp_path, name)) != {}
     shown = [row["renders.filenames"] for row in logged["history"] if "renders.filenames" in row]
     assert len(shown) == 2 and list(tmp_path.glob(f"wandb/offline-run-*/files/{shown[0][0]}"))
     assert capfd.readouterr().err == ""
+
+
+def test_curves_share_the_pixel_axis_and_results_are_kept(scene, tmp_path):
+    run(scene, tmp_path, *WANDB, "logger.ply=true")
+    (file,) = tmp_path.glob("wandb/offline-run-*/run-*.wandb")
+    records = list(wandb_records(file))
+    axes = {record.metric.glob_name: record.metric.step_metric for record in records}
+    assert axes["*"] == "pixels_seen"
+    artifacts = {record.artifact.type: record.artifact.manifest.contents for record in records}
+    (ply,) = artifacts["splats"]
+    assert (ply.path, ply.size) == ("splats.ply", (tmp_path / "splats.ply").stat().st_size)
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/render_table*.json")
+    ((photo, step, _),) = json.loads(table.read_text())["data"]
+    assert (photo, step) == ("a.png", 4)
+
+
+def test_an_agents_command_trains_under_the_agents_id(scene, tmp_path):
+    search = yaml.safe_load((resource_dir("sweeps") / "wandb/agent.yaml").read_text())
+    chosen = {key: {"value": values["min"]} for key, values in search["parameters"].items()}
+    *fixed, macro = (
+        Agent.SWEEP_COMMAND_ENV_VAR_REGEX.sub(str(scene), c) for c in search["command"]
+    )
+    filled = create_sweep_command_args({"args": chosen})[macro.strip("${}")]
+    argv = [*fixed[1:], *filled, *QUICK, "logger=wandb", f"out={tmp_path}"]
+    assert exit_code(start(as_agent, argv)) == 0
+    (logged,) = wandb_runs(tmp_path)
+    assert logged["id"] == "assigned" and search["metric"]["name"] in logged["summary"]
+    assert logged["config"]["model"]["lr"]["means"] == chosen["model.lr.means"]["value"]
+    assert logged["config"]["data"]["val_every"] > 0
+
+
+def as_agent(argv):
+    os.environ.update(WANDB_SWEEP_ID="sweep", WANDB_RUN_ID="assigned", WANDB_MODE="offline")
+    code = main(argv)
+    wandb.teardown()
+    sys.exit(code)
 
 
 def test_a_resumed_run_keeps_its_wandb_id(scene, tmp_path):
@@ -58,7 +111,7 @@ def run_against(scene, out, port, key):
     os.chdir(out.parent)
     os.environ.update(HOME=str(out.parent), NETRC=str(out.parent / "netrc"), no_proxy="127.0.0.1")
     os.environ.update(WANDB_BASE_URL=f"http://127.0.0.1:{port}", **key)
-    wandb_tracker._CONNECT_SECONDS = 1.0
+    wandb_session._CONNECT_SECONDS = 1.0
     run(scene, out, *WANDB)
     assert os.environ["WANDB_ERROR_REPORTING"] == "false"
     wandb.teardown()

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from scipy.stats import ttest_ind
+
+from splatlab.cli import main
+from splatlab.config.convert import to_plain
+from splatlab.config.loader import compose
+from splatlab.report import pages
+from splatlab.report.comparison import Report
+from splatlab.report.spreadsheet import records
+from splatlab.report.statistics import Difference, Estimate, pareto_front
+from splatlab.report.table import terminal_text
+from tests.report.folders import reported, write_job, write_sweep
+
+PSNRS = {1: [25.0, 25.2, 25.1], 2: [25.05, 25.25, 25.15], 3: [24.0, 24.1, 23.9]}
+
+
+@pytest.fixture
+def tiling(tmp_path):
+    def results(grid, seed):
+        costs = {"train_seconds": 10 * grid + seed / 10, "peak_gpu_bytes": 2**32 // grid}
+        return {"psnr": PSNRS[grid][seed], "grid": grid, **costs}
+
+    jobs = [({"seed": s, "data.grid": g}, results(g, s)) for s in range(3) for g in PSNRS]
+    return write_sweep(tmp_path, jobs)
+
+
+def test_the_margin_is_welchs():
+    a, b = [1.0, 2.0, 4.0], [7.0, 7.5]
+    difference = Difference.between(Estimate.of(a), Estimate.of(b))
+    interval = ttest_ind(a, b, equal_var=False).confidence_interval(0.95)
+    low, high = difference.value - difference.margin, difference.value + difference.margin
+    assert (low, high) == pytest.approx(tuple(interval))
+    assert Difference.between(Estimate.of([1, 1]), Estimate.of([1, 1])).within_noise
+
+
+def test_the_front_keeps_ties_and_drops_the_beaten():
+    assert pareto_front([(3, 9), (1, 5), (2, 5), (1, 5), (1, 4), (4, 8)]) == [1, 3, 0]
+
+
+def test_a_report_holds_means_differences_fronts_and_pictures(tiling, capsys):
+    rows = reported(tiling)
+    assert [row["variant"] for row in rows] == ["data.grid=1", "data.grid=2", "data.grid=3"]
+    assert [float(row["psnr"]) for row in rows] == pytest.approx([25.1, 25.15, 24.0])
+    assert [float(row["psnr_std"]) for row in rows] == pytest.approx([0.1] * 3)
+    assert [float(row["psnr_delta"]) for row in rows[1:]] == pytest.approx([0.05, -1.1])
+    assert [row["psnr_within_noise"] for row in rows] == ["", "True", "False"]
+    assert [row["pareto"] for row in rows] == ["time", "time memory", "memory"]
+
+    for text in (capsys.readouterr().out, (tiling / "report.md").read_text()):
+        assert "+0.05 ± 0.23 ≈" in text and "-1.10 ± 0.23  " in text.replace("|", "")
+        assert "1.99×" in text and "warning" not in text.lower()
+    pictures = {path.stem for path in (tiling / "report-images").iterdir()}
+    seams = {"0-seam-2-0", "0-seam-2-1", "0-seam-3-0", "0-seam-3-2"}
+    assert pictures == {"0-time", "0-memory", "0-loss", *seams}
+    error = np.array(Image.open(tiling / "report-images/0-seam-2-1.png"))[100, -272:]
+    assert error[100].sum() < 10 and error[200].sum() > 600
+
+
+def test_the_baseline_can_be_chosen(tiling, capsys):
+    rows = records(Report.of(tiling, "data.grid=3"))
+    assert [row["psnr_delta"] for row in rows] == pytest.approx([1.1, 1.15, None])
+    assert main(["report", str(tiling), "--baseline", "data.grid=4"]) == 1
+    assert "There are: data.grid=1; data.grid=2" in capsys.readouterr().err
+
+
+def test_one_seed_says_nothing_of_noise_even_if_repeated(tmp_path):
+    jobs = [({"x": x}, {"psnr": psnr}) for x, psnr in [(1, 20), (1, 20.1), (2, 30), (2, 30.1)]]
+    report = Report.of(write_sweep(tmp_path, jobs))
+    _, row = records(report)
+    assert (row["seeds"], row["psnr_std"], row["psnr_within_noise"]) == (1, None, None)
+    text = terminal_text(report)
+    assert "+10.00 ?" in text and "≈" not in text and "±" not in text
+
+
+def test_scenes_are_compared_apart_and_averaged_only_where_all_finished(tmp_path):
+    psnrs = {("/a/s", 1): 20, ("/a/s", 2): 21, ("/a/s", 3): 9, ("/b/s", 1): 30, ("/b/s", 2): 33}
+    jobs = [({"data.path": path, "x": x}, {"psnr": psnr}) for (path, x), psnr in psnrs.items()]
+    jobs.append(({"data.path": "/b/s", "x": 3}, {"status": "failed", "reason": "no room"}))
+    rows = records(Report.of(write_sweep(tmp_path, jobs)))
+    assert [row["scene"] for row in rows[::3]] == ["/a/s", "/b/s", "Mean over 2 scenes"]
+    assert [row["psnr_delta"] for row in rows] == [None, 1, -11, None, 3, None, None, 2, None]
+    assert rows[-1]["trouble"] == "1 failed: no room"
+
+
+def test_refined_poses_compare_with_unrefined_by_their_aligned_score(tmp_path):
+    jobs = [({"opt": False}, {"psnr": 20}), ({"opt": True}, {"psnr": 19, "psnr_pose_aligned": 22})]
+    off, on = records(Report.of(write_sweep(tmp_path, jobs)))
+    assert (on["variant"], on["psnr_delta"], on["psnr_pose_aligned_delta"]) == ("opt=true", -1, 2)
+    assert (off["pareto"], on["pareto"]) == ("", "time")
+
+
+@pytest.mark.parametrize(
+    ("results", "warning"),
+    [
+        ({"device": "H100"}, "differ in card (H100, cpu)"),
+        ({"commit": "b" * 40}, "differ in commit"),
+        ({"commit": "a" * 40 + "-dirty"}, "differ in commit"),
+        ({"steps": 5}, "number of steps"),
+        ({"grid": 2}, "went on at grid 2"),
+    ],
+)
+def test_unlike_runs_draw_a_warning(tmp_path, results, warning):
+    jobs = [({"seed": 0, "data.grid": 1}, {}), ({"seed": 1, "data.grid": 1}, results)]
+    (found,) = Report.of(write_sweep(tmp_path, jobs)).warnings
+    assert warning in found
+
+
+def test_single_runs_are_named_by_their_configs(tmp_path):
+    for name, overrides in {"a": [], "b": ["tiling=per_tile"], "c": ["seed=1"]}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.yaml").write_text(yaml.dump(to_plain(compose(overrides))))
+        (tmp_path / name / "metrics.json").write_text('{"psnr": 20}')
+    rows = [(row["variant"], row["seeds"]) for row in records(Report.of(tmp_path))]
+    assert rows == [("tiling=ExactTiling", 2), ("tiling=PerTileTiling", 1)]
+
+
+def test_damaged_and_unfinished_runs_leave_the_rest(tmp_path):
+    jobs = [({"x": 0}, {"status": "running"}), ({"x": 1}, {"psnr": None}), ({"x": 2}, {})]
+    (write_sweep(tmp_path, jobs) / "2/metrics.json").write_text("{")
+    (tmp_path / "1/seams/2.png").write_text("no image")
+    report = Report.of(tmp_path)
+    page = pages.write_report(report, tmp_path).read_text()
+    assert "still running, or killed" in page and "2 is left out" in page
+
+
+def test_a_sweep_with_no_finished_run_and_a_folder_with_none(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == main(["report", str(tmp_path / "none")]) == 1
+    errors = capsys.readouterr().err
+    assert "holds no runs" in errors and "is not a folder" in errors
+    write_job(tmp_path / "0", {}, status="skipped", reason="needs a CUDA GPU")
+    assert [row["trouble"] for row in reported(tmp_path)] == ["1 skipped: needs a CUDA GPU"]
+
+
+def test_names_stay_text_in_a_spreadsheet_markdown_and_a_terminal(tmp_path, capsys):
+    names = ["=1+1", "@a|<b>[c](d)\x1b[2J\n$\\frac$"]
+    jobs = [({"data.path": "/-scene", "x": x}, {"psnr": 20 - i}) for i, x in enumerate(names)]
+    rows = reported(write_sweep(tmp_path, jobs))
+    assert [row["x"] for row in rows] == [f"'{name}" for name in names]
+    assert (rows[1]["scene"], rows[1]["psnr_delta"]) == ("'-scene", "-1.0")
+    assert r"| x=@a\|\<b\>\[c\](d) \[2J \$\\frac\$ |" in (tmp_path / "report.md").read_text()
+    assert "\x1b" not in capsys.readouterr().out
