@@ -11,6 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from splatlab.errors import SplatlabError
+from splatlab.nerf.nerfacc_ops import nerfacc_status
 from splatlab.ops.compiler import compile_cubin, nvrtc_version
 from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats.gsplat_build import gsplat_status
@@ -28,6 +29,7 @@ def run() -> int:
     """Print the findings. Returns the exit status: 0 if GPU training can start, else 1."""
     needed = {"torch": _torch, "driver": _driver, "card": _card, "NVRTC": _nvrtc, "gsplat": _gsplat}
     missing = [name for name, check in needed.items() if not _report(name, check, "MISSING")]
+    _report("nerfacc", _nerfacc, "optional")
     _report("wandb", _wandb, "optional")
     if missing:
         print(f"\nNot ready for GPU training: {', '.join(missing)}. Training on the CPU works.")
@@ -115,6 +117,11 @@ def _nvrtc() -> _Finding:
 def _gsplat() -> _Finding:
     status = gsplat_status()
     return _Finding(status.ready, status.detail, status.fix)
+
+
+def _nerfacc() -> _Finding:
+    status = nerfacc_status()
+    return _Finding(status.ready, f"for model=nerf: {status.detail}", status.fix)
 
 
 def _wandb() -> _Finding:

@@ -1,1 +1,2 @@
-# The defaults of splatlab.config.schema.ModelConfig.
+# The other defaults are those of splatlab.config.schema.ModelConfig.
+kind: splat

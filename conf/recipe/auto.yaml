@@ -1,2 +1,2 @@
 # @package _global_
-# Stands for `demo` without data.path, and for splatlab.config.loader.SCENE_RECIPE with it.
+# Stands for `demo` without data.path. With it, splatlab/config/loader.py names one for each model.

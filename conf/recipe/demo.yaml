@@ -35,6 +35,35 @@ strategy:
   refine_stop: 300
   refine_every: 50
 
+data:
+  rays:
+    batch_size: 2048
+
+nerf:
+  samples_per_step: 16384
+  field:
+    levels: 8
+    finest: 512
+    log2_entries: 15
+    width: 32
+  occupancy:
+    resolution: 32
+    step: 0.02
+    cascades: 3
+    cone_angle: 0.02
+    warmup_steps: 32
+  proposal:
+    samples: [32]
+    finest: [64]
+    final_samples: 16
+    log2_entries: 14
+    warmup_steps: 200
+  adam:
+    lr: 0.03
+    warmup_steps: 10
+    final_lr_fraction: 0.1
+    beta2: 0.99
+
 per_strategy:
   DefaultStrategy:
     init_scale: 0.5

@@ -28,18 +28,21 @@ from splatlab.config.convert import (
     typed,
     variant_class,
 )
+from splatlab.config.idle import warn_of_idle_settings
 from splatlab.config.overrides import parse, with_literal_paths
 from splatlab.config.saved import check_compatible, repeated_config, saved_config
-from splatlab.config.schema import RunConfig
+from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
 from splatlab.files import resource_dir
 
 PRIMARY = "config"
 DEMO_RECIPE = "demo"
 SCENE_RECIPE = "reference"  # what `recipe=auto` means with a data.path
+NERF_RECIPE = "ngp"  # and with model=nerf besides
 
 # The key by which the options of a group differ.
 _IDENTITIES = {
+    "model": "kind",
     "tiling": "_target_",
     "strategy": "_target_",
     "kernels": "preset",
@@ -56,6 +59,7 @@ def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Ru
             f"{override.input_line} asks for several runs: add -m.",
         )
     config = Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN)
+    warn_of_idle_settings([o.key_or_group for o in parse(overrides)], config.model.kind)
     with explained():
         if config.out is None and config.hydra.run.dir != ".":
             config.out = escaped(config.hydra.run.dir)
@@ -125,7 +129,8 @@ class Loader(ConfigLoaderImpl):
 
     def _bears_on_recipe(self, override: Override) -> bool:
         key = override.key_or_group
-        return key in ("data.path", "hydra.searchpath") or self.repository.group_exists(key)
+        deciding = ("data.path", "model.kind", "hydra.searchpath")
+        return key in deciding or self.repository.group_exists(key)
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         """The files, merged. Hydra applies the command line's values to what this returns."""
@@ -158,7 +163,8 @@ def _automatic_recipe(config: DictConfig) -> list[str]:
     """The override that settles `recipe=auto`."""
     if config.hydra.runtime.choices.get("recipe") != "auto":
         return []
-    return [f"recipe={DEMO_RECIPE if config.data.path is None else SCENE_RECIPE}"]
+    for_scene = NERF_RECIPE if config.model.kind is ModelKind.nerf else SCENE_RECIPE
+    return [f"recipe={DEMO_RECIPE if config.data.path is None else for_scene}"]
 
 
 def _apply_per_strategy(values: Plain) -> None:

@@ -13,10 +13,14 @@ from splatlab.training.run_folder import RunFolder, SavedRun
 
 # These shape the saved state, or say which experiment it is.
 _FIXED = (
-    *("recipe", "seed", "tiling._target_", "strategy._target_"),
+    *("model.kind", "recipe", "seed", "tiling._target_", "strategy._target_"),
     *("data.demo.views", "data.demo.size", "data.demo.exposure", "data.demo.pose_noise"),
     *("model.sh_degree", "model.antialiased", "model.bilagrid", "model.pose_opt"),
     *("model.grids.width", "model.grids.height", "model.grids.levels"),
+    *("nerf.marching", "nerf.bounded", "nerf.box_scale", "nerf.field"),
+    *("nerf.occupancy.resolution", "nerf.occupancy.cascades"),
+    *("nerf.proposal.finest", "nerf.proposal.levels", "nerf.proposal.log2_entries"),
+    *("data.rays.sampler", "data.rays.adaptive.cells"),
 )
 
 

@@ -8,8 +8,10 @@ from typing import Any
 from splatlab.data.coarse import CoarseToFine
 from splatlab.data.demo import DemoOptions
 from splatlab.data.options import SceneOptions
+from splatlab.data.rays.options import RayOptions
 from splatlab.data.tiling import ExactTiling, Tiling
 from splatlab.errors import require
+from splatlab.nerf.config import NerfConfig
 from splatlab.splats.strategies.base import Strategy
 from splatlab.splats.strategies.default import DefaultStrategy
 from splatlab.training.kernels import KernelConfig
@@ -23,6 +25,8 @@ class DataConfig(SceneOptions):
     memory_budget_gib: float | None = None  # of the GPU; None: all that is free
     coarse: CoarseToFine = field(default_factory=CoarseToFine)
     demo: DemoOptions = field(default_factory=DemoOptions)  # the scene where `path` is None
+    more_paths: list[str] = field(default_factory=list)  # model=nerf: further scenes, a field each
+    rays: RayOptions = field(default_factory=RayOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,8 +40,16 @@ class DataConfig(SceneOptions):
         require(budget is None or 0 < budget < math.inf, "data.memory_budget_gib must be above 0.")
 
 
+class ModelKind(Enum):
+    splat = "splat"
+    nerf = "nerf"
+
+
 @dataclass
 class ModelConfig(SplatConfig):
+    """A NeRF takes the background, the depth weight and the corrections from here."""
+
+    kind: ModelKind = ModelKind.splat
     losses: dict[str, Any] = field(default_factory=dict)  # further ones, each with a `_target_`
 
     def __post_init__(self) -> None:
@@ -68,7 +80,7 @@ class TrainerConfig:
     log_every: int = 100  # the host waits for the device this often, and no more
     checkpoint_every: int = 0
     checkpoint_minutes: float = 5.0
-    initial_scores: bool = False  # also score the splats before the first step
+    initial_scores: bool = False  # also score the model before the first step
     color_corrected_scores: bool = False  # also without model.bilagrid, to compare with it
     save: bool = True  # False writes no checkpoint, PLY or renders
 
@@ -129,10 +141,12 @@ class RunConfig:
     resume: str | None = None
     repeat: str | None = None  # a run whose settings to take, from step 0
     equal: Equal | None = None  # what `tiling=per_tile` keeps equal to a run on whole photos
+    profile: bool = False
     data: DataConfig = field(default_factory=DataConfig)
     tiling: Tiling = field(default_factory=ExactTiling)
     model: ModelConfig = field(default_factory=ModelConfig)
     strategy: Strategy = field(default_factory=DefaultStrategy)
+    nerf: NerfConfig = field(default_factory=NerfConfig)
     kernels: KernelConfig = field(default_factory=KernelConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
@@ -141,6 +155,13 @@ class RunConfig:
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2⁶³ − 1, not {self.seed}.")
         for name in ("out", "resume", "repeat"):
             require(getattr(self, name) != "", f"{name} is empty. Name a folder, or leave it out.")
+        if self.model.kind is ModelKind.nerf:
+            for name in ("init_ply", "losses"):
+                require(
+                    not getattr(self.model, name), f"model.{name} is for splats, not model=nerf."
+                )
+        else:
+            require(not self.data.more_paths, "data.more_paths needs model=nerf.")
         require(
             self.data.depths or not self.model.depth_weight,
             "model.depth_weight needs depth maps: set data.depths=true, on a scene that has them.",

@@ -1,4 +1,4 @@
-"""From a config to a module that is ready to take steps or to render."""
+"""From a config to a splat module that is ready to take steps or to render."""
 
 import gc
 import logging
@@ -13,7 +13,7 @@ from hydra.utils import instantiate
 from PIL import Image
 
 from splatlab.config.convert import escaped
-from splatlab.config.schema import Accelerator, DataConfig, ModelConfig, RunConfig
+from splatlab.config.schema import Accelerator, DataConfig, ModelConfig, ModelKind, RunConfig
 from splatlab.data.cache import PhotoCache
 from splatlab.data.demo import demo_scene
 from splatlab.data.load import load_scene
@@ -27,7 +27,7 @@ from splatlab.training.assembly import assemble
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.data_module import TileDataModule
 from splatlab.training.memory import MemoryPlan, claim_budget
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.splat_run import SplatRunModule
 
 log = logging.getLogger(__name__)
 
@@ -79,15 +79,19 @@ def with_demo_size(data: DataConfig, device: torch.device) -> DataConfig:
         return replace(data, demo=replace(data.demo, views=len(photos), size=photo.width))
 
 
-def open_scene(data: DataConfig, device: torch.device, checkpoint: Checkpoint | None) -> Scene:
+def find_scene(data: DataConfig, device: torch.device, may_have_moved: bool) -> Scene:
     if data.path is None:
         data = replace(data, path=str(demo_scene(data.demo, device.type == "cuda")))
     try:
-        scene = load_scene(data)
+        return load_scene(data)
     except SplatlabError as error:
-        if checkpoint is None:
+        if not may_have_moved:
             raise
         raise SplatlabError(f"{error}\nIf the scene has moved, name it with data.path=.") from error
+
+
+def open_scene(data: DataConfig, device: torch.device, checkpoint: Checkpoint | None) -> Scene:
+    scene = find_scene(data, device, may_have_moved=checkpoint is not None)
     if checkpoint is not None:
         checkpoint.check_scene(scene)
     return scene
@@ -98,7 +102,8 @@ def build_module(
     device: torch.device,
     checkpoint: Checkpoint | None = None,
     gaussians: Gaussians | None = None,  # to start from, in the training frame
-) -> SplatModule:
+) -> SplatRunModule:
+    require(config.model.kind is ModelKind.splat, "This needs splats, and not model=nerf.")
     data, on_gpu = config.data, device.type == "cuda"
     config.kernels.resolve(on_gpu, config.model.packed)  # refuse before the scene loads
     losses = _extra_losses(config.model)
@@ -141,7 +146,7 @@ def build_module(
         if auto_grid and not views.can_regrid:  # its samples depend on the grid
             views.grid, auto_grid = checkpoint.totals["grid"], False
     memory = None if budget is None else MemoryPlan.estimate(model, data.batch_size, budget)
-    return SplatModule(model, views, memory, auto_grid)
+    return SplatRunModule(model, views, memory, auto_grid)
 
 
 def _extra_losses(model: ModelConfig) -> list[ImageLoss | ParameterLoss]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from splatlab.errors import require
-from splatlab.run.build import build_module, choose_device, fresh_gpu
+from splatlab.run.build import choose_device, fresh_gpu
 from splatlab.run.lpips import load_lpips
+from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
 from splatlab.training.run_folder import write_json
 from splatlab.training.scoring import ALIGNED, CORRECTED, score_views
@@ -27,11 +28,14 @@ def evaluate(
     device = choose_device(config.trainer.accelerator)
     with fresh_gpu(device):
         lpips = load_lpips(lpips_net, device, download) if lpips_net else None
-        module = build_module(config, device, checkpoint)
+        module = MODELS[config.model.kind].build(config, device, checkpoint, None)
         require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
-        report = score_views(module, lpips=lpips)
+        fits_colors = config.trainer.color_corrected_scores
+        report = score_views(module, lpips=lpips, color_corrected=fits_colors)
 
     result = {"steps": checkpoint.steps_done, "mean": report.mean, "views": report.views}
+    if report.scenes:
+        result["scenes"] = report.scenes
     if lpips_net:
         result["lpips_net"] = lpips_net
     if json_path := json_path or (folder.evaluation if folder else None):
@@ -49,7 +53,8 @@ def table(result: dict[str, Any]) -> str:
         if any(label in key for key in keys)
     ]
     rows.append(["photo", *(key.partition("_")[0] for key in keys)])
-    for name, scores in (*result["views"].items(), ("mean", result["mean"])):
+    means = {f"mean of {name}": scores for name, scores in result.get("scenes", {}).items()}
+    for name, scores in (*result["views"].items(), *means.items(), ("mean", result["mean"])):
         rows.append([name, *("-" if scores[key] is None else f"{scores[key]:.3f}" for key in keys)])
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in rows)

@@ -16,11 +16,12 @@ from lightning import Callback
 from splatlab.config.convert import to_plain, to_yaml
 from splatlab.config.schema import LoggerBackend, RunConfig
 from splatlab.errors import SplatlabError, Stopped, require
-from splatlab.run.build import build_module, choose_device, fresh_gpu, with_demo_size
+from splatlab.run.build import choose_device, fresh_gpu, with_demo_size
+from splatlab.run.models import MODELS
 from splatlab.run.provenance import record_start
 from splatlab.run.wandb_tracker import WandbTracker, new_run_id
-from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
+from splatlab.training.callbacks import profile
 from splatlab.training.callbacks.checkpoints import Checkpoints
 from splatlab.training.callbacks.monitor import Monitor
 from splatlab.training.callbacks.stop_request import StopRequest
@@ -29,7 +30,7 @@ from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.loop import fit
 from splatlab.training.meters import Meters, Totals
 from splatlab.training.run_folder import RunFolder, SavedRun, write_file, write_json
-from splatlab.training.scoring import Scores, score_views
+from splatlab.training.scoring import score_views
 from splatlab.training.trackers import CsvTracker, Trackers
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,7 @@ def train(
         try:
             return Run(config, device, gaussians).train(callbacks)
         except torch.OutOfMemoryError as error:
-            raise SplatlabError(
-                "Out of GPU memory for the splats themselves. Lower strategy.max_gaussians, or "
-                "raise data.memory_budget_gib."
-            ) from error
+            raise SplatlabError(MODELS[config.model.kind].out_of_memory) from error
 
 
 class Run:
@@ -74,20 +72,23 @@ class Run:
             require(
                 config.trainer.save or not self._in_place,
                 f"With trainer.save=false, the scores in {config.resume} would no longer be those "
-                "of its splats. Name another folder with out=.",
+                "of its checkpoint. Name another folder with out=.",
             )
             log.info("Resuming %s at step %d.", config.resume, steps)
         elif config.resume:
             log.info("%s stopped before its first checkpoint, and starts again.", config.resume)
 
         self.config = replace(config, data=with_demo_size(config.data, device))
-        self.module = build_module(self.config, device, checkpoint, gaussians)
+        self.module = MODELS[config.model.kind].build(self.config, device, checkpoint, gaussians)
         self.model = self.module.model
+        if config.profile:
+            profile.Profile.check_length(config.trainer.max_steps - self.model.steps_done)
         self.meters = Meters(device, Totals(**checkpoint.totals) if checkpoint else Totals())
         self._tracker = Trackers()
+        self._profile: Metrics = {}
 
     def train(self, callbacks: Sequence[Callback] = ()) -> Metrics:
-        self.module.data.cache.warm()
+        self.module.load_photos()
         folder = self._folder or RunFolder.create_dated()
         metrics = None
         with folder.claimed(self._may_hold_run):
@@ -97,7 +98,7 @@ class Run:
                 scores = self._write_results(folder)  # these may fit where the checkpoint did not
                 require(
                     is_saved or not self.config.trainer.save,
-                    f"{folder.splats} is written, but the last checkpoint is not. Make room, and "
+                    "The results are written, but the last checkpoint is not. Make room, and "
                     f"finish the run with resume={shlex.quote(str(folder.path))}",
                 )
                 metrics = self._metrics(scores)
@@ -118,9 +119,9 @@ class Run:
         write_file(folder.config, to_yaml(self.config))
         record_start(folder, _device_name(model.device), model.steps_done)
 
-        grid, kernels = self.module.data.grid, self._kernels()
+        kernels = self.module.kernels()
         rows = {
-            "grid": f"{grid}×{grid} tiles" + (", auto" if config.data.grid == "auto" else ""),
+            **self.module.settings(),
             "device": _device_name(model.device),
             "kernels": ", ".join(f"{part} {variant}" for part, variant in kernels.items()),
             "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",
@@ -146,34 +147,48 @@ class Run:
         checkpoints = Checkpoints(
             module, meters, folder.checkpoint, to_plain(self.config), *periods
         )
+        profiled = profile.Profile(module, meters, folder.trace) if self.config.profile else None
+        intervals = (
+            options.val_check_interval,
+            profiled.first_step if profiled else options.max_steps,
+        )
         callbacks = [
             stop,
             Monitor(module, meters, tracker, options.log_every),
+            *([profiled] if profiled else []),
             *([checkpoints] if options.save else []),
             *extra,
-            Validation(self.model, meters, tracker, options.val_check_interval, self._previews),
+            Validation(self.model, meters, tracker, *intervals, self._previews),
         ]
         with stop.listening():
             if options.save and self.model.steps_done and not self._in_place:
                 checkpoints.try_to_save()  # or a fork that is killed early would restart at step 0
             try:
-                fit(module, callbacks)
+                fit(module, callbacks, profiled.data_wait if profiled else None)
             except SplatlabError:  # such as a photo that has gone; the last step is whole
-                is_finite = all(values.isfinite().all() for values in self.model.state.params)
-                if options.save and is_finite and checkpoints.try_to_save():
+                if options.save and module.is_finite() and checkpoints.try_to_save():
                     log.info("Step %d is saved. %s", self.model.steps_done, go_on)
                 raise
+            finally:
+                if profiled:
+                    profiled.close()
             is_saved = options.save and checkpoints.try_to_save()
         if stop.signal is not None:
             message = f"Stopped by {stop.signal.name} at step {self.model.steps_done}."
             raise Stopped(f"{message} {go_on}" if is_saved else message, stop.signal)
+        if profiled:
+            self._report_profile(profiled.report())
         return is_saved
 
-    def _write_results(self, folder: RunFolder) -> Scores:
+    def _report_profile(self, report: dict[str, float | None]) -> None:
+        log.info("%s", profile.table(report))
+        self._tracker.log(self.model.steps_done, {f"profile/{k}": v for k, v in report.items()})
+        self._profile = {"profile": report}
+
+    def _write_results(self, folder: RunFolder) -> Metrics:
         model, save = self.model, self.config.trainer.save
         if save:
-            antialiased = self.config.model.antialiased
-            write_ply(folder.splats, model.state.params, model.scene.frame, antialiased=antialiased)
+            self.module.write_splats(folder.splats)
         report = score_views(
             self.module,
             renders=folder.renders if save else None,
@@ -182,27 +197,23 @@ class Run:
             color_corrected=self.config.trainer.color_corrected_scores,
         )
         log_scores(self._tracker, model, report.mean, report.previews)
-        return report.mean
+        return {**report.mean, "scenes": report.scenes} if report.scenes else report.mean
 
-    def _metrics(self, scores: Scores) -> Metrics:
+    def _metrics(self, scores: Metrics) -> Metrics:
         model = self.model
         self.meters.sample_memory()
         return {
             **scores,
             "steps": model.steps_done,
             **asdict(self.meters.totals),
-            "grid": self.module.data.grid,
-            "num_gaussians": model.state.count,
-            "sh_degree": model.sh_degree,
+            **self.module.summary(),
             "pixels_seen": model.pixels_seen,
             "train_views": len(model.scene.train_ids),
             "test_views": len(model.scene.test_ids),
             "device": _device_name(model.device),
-            "kernels": self._kernels(),
+            "kernels": self.module.kernels(),
+            **self._profile,
         }
-
-    def _kernels(self) -> dict[str, str]:
-        return self.model.kernels.in_use(self.config.model.bilagrid, self.config.model.pose_opt)
 
     @property
     def _previews(self) -> int:
@@ -216,6 +227,7 @@ def _as_saved(config: RunConfig, folder: RunFolder, keep_id: bool) -> RunConfig:
     def absolute(path: str | None) -> str | None:
         return None if path is None else str(Path(path).expanduser().absolute())
 
+    more_paths = [str(absolute(path)) for path in config.data.more_paths]
     run_id = config.logger.id if keep_id and config.logger.id else new_run_id()
     return replace(
         config,
@@ -223,7 +235,7 @@ def _as_saved(config: RunConfig, folder: RunFolder, keep_id: bool) -> RunConfig:
         resume=None,
         repeat=None,
         overwrite=False,
-        data=replace(config.data, path=absolute(config.data.path)),
+        data=replace(config.data, path=absolute(config.data.path), more_paths=more_paths),
         model=replace(config.model, init_ply=absolute(config.model.init_ply)),
         logger=replace(config.logger, id=run_id),
     )

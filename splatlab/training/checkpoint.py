@@ -23,7 +23,7 @@ FORMAT = 1  # raise it when older releases could not read the file, and keep rea
 @dataclass(frozen=True)
 class Checkpoint:
     config: dict[str, Any]
-    model: dict[str, Any]  # `SplatModel.state_dict()`
+    model: dict[str, Any]  # the model's `state_dict()`
     totals: dict[str, Any]  # what the run has measured so far
     frame: WorldFrame
     train_photos: list[str]  # in the order of the model's grids and poses
@@ -34,6 +34,7 @@ class Checkpoint:
 
     @property
     def gaussians(self) -> Gaussians:
+        require("splats" in self.model, "This needs splats, and the run trained model=nerf.")
         return Gaussians(*(self.model["splats"][f"params.{name}"] for name in Gaussians._fields))
 
     def write(self, path: Path) -> None:
@@ -61,7 +62,7 @@ class Checkpoint:
             return cls(**{field.name: content[field.name] for field in fields(cls)})
 
     def check_scene(self, scene: Scene) -> None:
-        """Raise unless `scene` has the photos and poses that these splats were trained on."""
+        """Raise unless `scene` has the photos and poses that this model was trained on."""
         names = train_photo_names(scene)
         differing = sorted(set(names) ^ set(self.train_photos))
         other = f"{scene.reconstruction} is not the scene that the run was trained on"

@@ -48,6 +48,16 @@ class Kernels:
         return used
 
 
+@dataclass(frozen=True)
+class NerfKernels:
+    hash_grid: Op
+    bilagrid: Op
+
+    def in_use(self, bilagrid: bool) -> dict[str, str]:
+        used = {"hash_grid": self.hash_grid.name}
+        return used | {"bilagrid": self.bilagrid.name} if bilagrid else used
+
+
 @dataclass
 class KernelConfig:
     """A part left at None follows the preset."""
@@ -60,6 +70,7 @@ class KernelConfig:
     bilagrid: Op | None = None
     pose: PoseGradient | None = None
     pose_update: Op | None = None
+    hash_grid: Op | None = None  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
 
     def resolve(self, on_gpu: bool, packed: bool = True, parameter_losses: bool = False) -> Kernels:
@@ -76,6 +87,11 @@ class KernelConfig:
             pose=self.pose or (PoseGradient.cuda if ours and packed else PoseGradient.broadcast),
             pose_update=self.pose_update or op,
         )
+
+    def resolve_nerf(self, on_gpu: bool) -> NerfKernels:
+        self._check_device(on_gpu)
+        op = Op.cuda if on_gpu and self.preset is not Preset.stock else Op.torch
+        return NerfKernels(self.hash_grid or op, self.bilagrid or op)
 
     def _check_device(self, on_gpu: bool) -> None:
         for field in fields(self):

@@ -4,15 +4,17 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import cast
 
-from lightning import Callback, Trainer
+from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.run_module import RunModule
 
 
-def fit(module: SplatModule, callbacks: Sequence[Callback]) -> None:
+def fit(module: RunModule, callbacks: Sequence[Callback], profiler: Profiler | None = None) -> None:
     """Take the steps that remain. A callback turns validation on, with `limit_val_batches`."""
     model = module.model
     module.data.first_step = model.steps_done
@@ -29,13 +31,14 @@ def fit(module: SplatModule, callbacks: Sequence[Callback]) -> None:
             limit_val_batches=0,
             num_sanity_val_steps=0,
             inference_mode=False,
+            profiler=profiler,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         with suppress(SIGTERMException):  # raised between steps; `StopRequest` has heard it too
-            trainer.fit(module, datamodule=module.data)
+            trainer.fit(module, datamodule=cast(LightningDataModule, module.data))
 
 
 @contextmanager

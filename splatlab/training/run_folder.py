@@ -73,6 +73,10 @@ class RunFolder:
         return self.path / "provenance.json"
 
     @property
+    def trace(self) -> Path:
+        return self.path / "trace.json"
+
+    @property
     def evaluation(self) -> Path:
         return self.path / "eval.json"
 
@@ -157,7 +161,7 @@ class RunFolder:
 
     def _contents(self) -> tuple[Path, ...]:
         results = (self.metrics, self.evaluation, self.splats, self.renders, self.seams)
-        return (*results, self.checkpoint, self.history, self.provenance, self.config)
+        return (*results, self.checkpoint, self.history, self.trace, self.provenance, self.config)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from splatlab.geometry.camera import Camera
 from splatlab.metrics import FrameScores
 from splatlab.training.evaluation import EvaluatedView
 from splatlab.training.run_folder import write_file
+from splatlab.training.run_module import RunModule
 from splatlab.training.seams import seam_crops
-from splatlab.training.splat_module import SplatModule
 
 ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
 _PIXELS_IN_FLIGHT = 50_000_000
@@ -41,10 +41,11 @@ class Report:
     views: dict[str, Scores]  # by photo name
     mean: Scores
     previews: dict[str, np.ndarray]  # by photo name, from `preview`
+    scenes: dict[str, Scores]  # the means of each scene, in a run of several
 
 
 def score_views(
-    module: SplatModule,
+    module: RunModule,
     corrections: bool = True,
     renders: Path | None = None,  # where to write each photo beside its render
     previews: int = 0,
@@ -54,11 +55,11 @@ def score_views(
 ) -> Report:
     """The device renders one view while threads correct, score and encode the earlier ones."""
     model, scene = module.model, module.model.scene
-    fits_colors = color_corrected or (corrections and model.grids)
+    fits_colors = color_corrected or (corrections and module.corrects_colors)
     correct = _color_corrector(model.device) if fits_colors else None
     cameras: dict[str, list[Camera]] = {"": [photo.camera for photo in scene.photos]}
-    if corrections and model.refiner is not None:
-        cameras[ALIGNED] = refined_cameras(scene, model.refiner.cam_to_world())
+    if corrections and (refined := module.refined_cameras()):
+        cameras[ALIGNED] = refined
 
     views: dict[str, Scores] = {scene.photos[index].name: {} for index in scene.test_ids}
     shown: dict[str, np.ndarray] = {}
@@ -93,7 +94,11 @@ def score_views(
     names = ["psnr", "ssim", *(["lpips"] if lpips else [])]
     labels = [pose + color for pose in cameras for color in (("", CORRECTED) if correct else ("",))]
     mean = {name + label: _mean(views.values(), name + label) for label in labels for name in names}
-    return Report(views, mean, shown)
+    scenes = {}
+    for title, ids in module.photos_by_scene().items():
+        own = [views[scene.photos[index].name] for index in scene.test_ids if index in ids]
+        scenes[title] = {name: _mean(own, name) for name in mean}
+    return Report(views, mean, shown, scenes)
 
 
 def raw_means(frames: Iterable[FrameScores]) -> Scores:

@@ -11,7 +11,7 @@ from lightning import Callback
 
 from splatlab.training.checkpoint import Checkpoint, train_photo_names
 from splatlab.training.meters import Meters
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.run_module import RunModule
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Checkpoints(Callback):
 
     def __init__(
         self,
-        module: SplatModule,
+        module: RunModule,
         meters: Meters,
         path: Path,
         config: dict[str, Any],

@@ -5,7 +5,7 @@ from collections import Counter
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.run_module import Model
 from splatlab.training.splat_module import StepRecord
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _BAD_STEPS = 50  # in a row, on any photos
 class LossGuard:
     """The step skips an update whose loss is not finite. This stops a run where that persists."""
 
-    def __init__(self, model: SplatModel) -> None:
+    def __init__(self, model: Model) -> None:
         self._photos = model.scene.photos
         self._visits: Counter[int] = Counter()
         self._steps = 0
@@ -31,15 +31,17 @@ class LossGuard:
             return
         self._steps += 1
         self._visits.update(set(record.photo_ids))
-        worst = max(self._visits[photo_id] for photo_id in record.photo_ids)
+        worst = max((self._visits[photo_id] for photo_id in record.photo_ids), default=0)
         names = listing(
             [self._photos[i].name for i in record.photo_ids if self._visits[i] == worst]
         )
+        place = f" on {names}" if record.photo_ids else ""  # rays come from every photo
         if worst >= _BAD_VISITS or self._steps >= _BAD_STEPS:
+            advice = "Check that photo's pose and depth map, or lower model.lr."
             raise SplatlabError(
-                f"The loss keeps being non-finite, at step {record.step + 1} on {names}. Those "
-                "updates were skipped. Check that photo's pose and depth map, or lower model.lr."
+                f"The loss keeps being non-finite, at step {record.step + 1}{place}. Those updates "
+                f"were skipped. {advice if place else 'Lower the learning rates.'}"
             )
         if not self._warned:
-            log.warning("Step %d is skipped: no finite loss on %s.", record.step + 1, names)
+            log.warning("Step %d is skipped: no finite loss%s.", record.step + 1, place)
             self._warned = True

@@ -11,14 +11,15 @@ from tqdm import tqdm
 
 from splatlab.training.callbacks.loss_guard import LossGuard
 from splatlab.training.meters import Meters
-from splatlab.training.splat_module import SplatModule, StepRecord
+from splatlab.training.run_module import RunModule
+from splatlab.training.splat_module import StepRecord
 from splatlab.training.trackers import Tracker
 
 
 class Monitor(Callback):
     """Runs the clock and the progress bar, and every `every` steps reads and logs the losses."""
 
-    def __init__(self, module: SplatModule, meters: Meters, tracker: Tracker, every: int) -> None:
+    def __init__(self, module: RunModule, meters: Meters, tracker: Tracker, every: int) -> None:
         self._module, self._model, self._meters = module, module.model, meters
         self._tracker, self._every = tracker, every
         self._guard = LossGuard(module.model)
@@ -67,10 +68,9 @@ class Monitor(Callback):
             "step_ms": 1000 * (seconds - self._logged_seconds) / len(records),
             "train_seconds": seconds,
             "peak_gpu_bytes": totals.peak_gpu_bytes,
-            "num_gaussians": model.state.count,
             "pixels_seen": model.pixels_seen,
-            "grid": self._module.data.grid,
+            **self._module.curves(),
         }
         self._logged_seconds = seconds
         self._tracker.log(model.steps_done, values)
-        self._bar.set_postfix_str(f"loss {sum(terms):.4f}, {model.state.count:,} splats", False)
+        self._bar.set_postfix_str(f"loss {sum(terms):.4f}, {self._module.progress()}", False)

@@ -9,27 +9,28 @@ from lightning import Callback, Trainer
 from splatlab.metrics import FrameScores
 from splatlab.training.evaluation import EvaluatedView
 from splatlab.training.meters import Meters
+from splatlab.training.run_module import Model
 from splatlab.training.scoring import Scores, preview, raw_means
-from splatlab.training.splat_model import SplatModel
 from splatlab.training.trackers import Tracker
 
 log = logging.getLogger(__name__)
 
 
 class Validation(Callback):
-    """Lets Lightning validate on multiples of our step counter, but for the last step."""
+    """Lets Lightning validate on multiples of our step counter, before the step `until`."""
 
     def __init__(
-        self, model: SplatModel, meters: Meters, tracker: Tracker, every: int, previews: int
+        self, model: Model, meters: Meters, tracker: Tracker, every: int, until: int, previews: int
     ) -> None:
         self._model, self._meters, self._tracker = model, meters, tracker
         self._every, self._preview_count = every if model.scene.test_ids else 0, previews
+        self._until = until
         self._frames: list[FrameScores] = []
         self._previews: dict[str, np.ndarray] = {}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step = self._model.steps_done
-        due = self._every and step % self._every == 0 and step < self._model.schedule.max_steps
+        due = self._every and step % self._every == 0 and step < self._until
         trainer.limit_val_batches = 1.0 if due and not trainer.should_stop else 0
 
     def on_validation_start(self, *_: Any) -> None:
@@ -48,7 +49,7 @@ class Validation(Callback):
 
 
 def log_scores(
-    tracker: Tracker, model: SplatModel, scores: Scores, previews: dict[str, np.ndarray]
+    tracker: Tracker, model: Model, scores: Scores, previews: dict[str, np.ndarray]
 ) -> None:
     step, known = model.steps_done, {k: v for k, v in scores.items() if v is not None}
     if known:

@@ -1,0 +1,5 @@
+# @package _global_
+# Workers generate the rays.
+data:
+  rays:
+    source: generated

@@ -1,0 +1,5 @@
+# @package _global_
+# Rays are generated on the training device.
+data:
+  rays:
+    source: resident

@@ -1,0 +1,2 @@
+# Its own settings are under `nerf` and `data.rays`.
+kind: nerf

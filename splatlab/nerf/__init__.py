@@ -1,0 +1,1 @@
+"""A hash-grid radiance field, which NerfAcc marches through and composites."""

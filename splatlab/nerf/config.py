@@ -1,0 +1,127 @@
+"""The settings of the radiance field. Lengths are in half sides of the scene's box.
+
+Most defaults are those of NerfAcc's Instant NGP examples.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+from splatlab.errors import require
+
+
+class Marching(Enum):
+    auto = "auto"  # `occupancy` for a bounded scene, else `proposal`
+    occupancy = "occupancy"
+    proposal = "proposal"
+
+
+def _require_within(config: object, prefix: str, **bounds: tuple[float, float]) -> None:
+    for name, (least, most) in bounds.items():
+        given = getattr(config, name)
+        for value in given if isinstance(given, list) else [given]:
+            rule = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+            fits = value is None or (least <= value <= most and math.isfinite(value))
+            require(fits, f"{prefix}.{name} must be {rule}, not {value}.")
+
+
+_COUNT, _WEIGHT, _SHARE, _RESOLUTION = (1, math.inf), (0, math.inf), (0, 1), (1, 2**16)
+
+
+@dataclass
+class FieldConfig:
+    levels: int = 16
+    coarsest: int = 16  # cells a side
+    finest: int = 4096
+    log2_entries: int = 19  # of each level's table
+    width: int = 64  # of the hidden layers
+
+    def __post_init__(self) -> None:
+        _require_within(self, "nerf.field", levels=(1, 32), log2_entries=(4, 24), width=_COUNT)
+        _require_within(self, "nerf.field", coarsest=_RESOLUTION, finest=_RESOLUTION)
+
+
+@dataclass
+class OccupancyConfig:
+    resolution: int = 128
+    step: float = 1 / 300
+    threshold: float = 0.01  # the opacity of one step from which a cell counts as occupied
+    decay: float = 0.95  # of a cell's value, each time that it is probed
+    every: int = 16  # steps between updates of the grid
+    warmup_steps: int = 256  # in which each update probes every cell
+    least_transmittance: float = 1e-4  # samples that less light reaches are dropped
+    # For unbounded scenes:
+    cascades: int = 5  # grids, each twice as wide as the one before
+    cone_angle: float = 0.004  # a step is at least this share of its distance
+    least_alpha: float = 0.01  # fainter samples are dropped
+
+    def __post_init__(self) -> None:
+        _require_within(self, "nerf.occupancy", resolution=(2, 512), step=(1e-4, 1), every=_COUNT)
+        _require_within(self, "nerf.occupancy", warmup_steps=_COUNT, cascades=(1, 8))
+        shares = ("threshold", "decay", "least_transmittance", "cone_angle", "least_alpha")
+        _require_within(self, "nerf.occupancy", **dict.fromkeys(shares, _SHARE))
+
+
+@dataclass
+class ProposalConfig:
+    """Each round samples one small density field, and tells the next where to look."""
+
+    samples: list[int] = field(default_factory=lambda: [256, 96])  # of each round, a ray
+    finest: list[int] = field(default_factory=lambda: [128, 256])  # of each round's hash grid
+    final_samples: int = 48  # of the radiance field
+    levels: int = 4
+    log2_entries: int = 17
+    every: int = 4  # steps between updates of the proposals
+    warmup_steps: int = 1000  # in which every step updates them
+    distortion_weight: float = 0.002
+
+    def __post_init__(self) -> None:
+        require(
+            len(self.samples) == len(self.finest) > 0,
+            "nerf.proposal.samples and .finest must each have one entry for every round.",
+        )
+        _require_within(self, "nerf.proposal", samples=(2, 4096), final_samples=(2, 4096))
+        _require_within(self, "nerf.proposal", finest=_RESOLUTION, levels=(1, 32), every=_COUNT)
+        _require_within(self, "nerf.proposal", log2_entries=(4, 24), warmup_steps=_WEIGHT)
+        _require_within(self, "nerf.proposal", distortion_weight=_WEIGHT)
+
+
+@dataclass
+class AdamConfig:
+    lr: float = 0.01
+    warmup_steps: int = 100
+    final_lr_fraction: float = 0.01  # reached along half a cosine
+    beta2: float = 0.999
+    weight_decay: float = 2e-9  # enough to clear the entries that no ray reaches
+
+    def __post_init__(self) -> None:
+        _require_within(self, "nerf.adam", lr=_WEIGHT, warmup_steps=_WEIGHT, weight_decay=_WEIGHT)
+        _require_within(self, "nerf.adam", final_lr_fraction=_SHARE, beta2=(0, 0.99999))
+
+    def rate(self, step: int, progress: float) -> float:
+        warmth = min((step + 1) / max(self.warmup_steps, 1), 1)
+        remaining, floor = (1 + math.cos(math.pi * progress)) / 2, self.final_lr_fraction
+        return self.lr * warmth * (floor + (1 - floor) * remaining)
+
+
+@dataclass
+class NerfConfig:
+    marching: Marching = Marching.auto
+    samples_per_step: int = 2**18  # of each scene's field; the ray count adapts to this
+    bounded: bool | None = None  # None: if the photos have alpha and the cameras face one object
+    box_scale: float = 1.0  # of the box that the cameras suggest
+    near: float = 0.1
+    far: float = 1000.0  # of an unbounded scene's proposals
+    half_precision: bool | None = None  # None: on a GPU
+    mask_weight: float = 0.0  # of the squared difference between a ray's opacity and its alpha
+    render_rays: int | None = None  # at once in evaluation; None: 131,072 on a GPU, 2,048 on a CPU
+    occupancy: OccupancyConfig = field(default_factory=OccupancyConfig)
+    proposal: ProposalConfig = field(default_factory=ProposalConfig)
+    adam: AdamConfig = field(default_factory=AdamConfig)
+    field: FieldConfig = field(default_factory=FieldConfig)  # last, since it hides `field` here
+
+    def __post_init__(self) -> None:
+        _require_within(self, "nerf", samples_per_step=_COUNT, render_rays=_COUNT)
+        _require_within(self, "nerf", box_scale=(0.01, 100), mask_weight=_WEIGHT)
+        _require_within(self, "nerf", near=_WEIGHT, far=(0, 1e5))
+        require(self.near < self.far, "nerf.near must be less than nerf.far.")

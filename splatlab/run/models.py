@@ -1,0 +1,32 @@
+"""The models that a run can train."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from splatlab.config.schema import ModelKind, RunConfig
+from splatlab.run.build import build_module
+from splatlab.run.build_nerf import build_nerf
+from splatlab.splats.gaussians import Gaussians
+from splatlab.training.checkpoint import Checkpoint
+from splatlab.training.run_module import RunModule
+
+
+class ModelEntry(NamedTuple):
+    build: Callable[[RunConfig, torch.device, Checkpoint | None, Gaussians | None], RunModule]
+    out_of_memory: str  # what to tell the user
+
+
+MODELS = {
+    ModelKind.splat: ModelEntry(
+        build_module,
+        "Out of GPU memory for the splats themselves. Lower strategy.max_gaussians, or raise "
+        "data.memory_budget_gib.",
+    ),
+    ModelKind.nerf: ModelEntry(
+        build_nerf,
+        "Out of GPU memory. Lower nerf.samples_per_step or nerf.render_rays, or set "
+        "data.rays.source=generated.",
+    ),
+}

@@ -1,0 +1,99 @@
+"""What a run needs of a model. Folder, checkpoints, logging and scoring know nothing else of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from lightning import LightningModule
+
+from splatlab.data.scene import Scene
+from splatlab.data.tiles import View
+from splatlab.geometry.camera import Camera
+from splatlab.schedule import Schedule
+from splatlab.training.evaluation import EvaluatedView
+from splatlab.training.splat_module import StepRecord
+
+
+class Model(Protocol):
+    scene: Scene
+    schedule: Schedule
+    device: torch.device
+    steps_done: int
+    pixels_seen: int
+
+    @property
+    def loss_names(self) -> tuple[str, ...]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+
+class Data(Protocol):
+    """Also a LightningDataModule."""
+
+    first_step: int
+    grid: int  # tiles a side
+
+    def val_dataloader(self) -> Iterable[View]: ...
+
+
+class RunModule(LightningModule, ABC):
+    """Its `training_step` is one update, which it counts in `model` and leaves in `last_step`.
+
+    Its `validation_step` returns what `evaluate` does.
+    """
+
+    model: Model
+    data: Data
+    last_step: StepRecord | None
+
+    @abstractmethod
+    def load_photos(self) -> None:
+        """The slow start that only training needs."""
+
+    @abstractmethod
+    def evaluate(self, view: View) -> EvaluatedView: ...
+
+    @abstractmethod
+    def is_finite(self) -> bool:
+        """Whether the parameters are worth saving."""
+
+    @property
+    @abstractmethod
+    def corrects_colors(self) -> bool: ...
+
+    @abstractmethod
+    def refined_cameras(self) -> list[Camera] | None:
+        """Of every photo, if poses are refined."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, str]:
+        """Lines for the log, by label, at the start."""
+
+    @abstractmethod
+    def kernels(self) -> dict[str, str]:
+        """The variants that really run."""
+
+    @abstractmethod
+    def curves(self) -> dict[str, float]:
+        """Logged beside the losses."""
+
+    @abstractmethod
+    def progress(self) -> str:
+        """A few words for the progress bar."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """For `metrics.json`."""
+
+    def write_splats(self, path: Path) -> None:
+        """If the model is made of any."""
+
+    def photos_by_scene(self) -> Mapping[str, Sequence[int]]:
+        """Photo ids by scene name, if `model.scene` joins several."""
+        return {}
+
+    def workload(self) -> dict[str, float]:
+        """What a profile should say about the last step's work. It may wait for the device."""
+        return {}
