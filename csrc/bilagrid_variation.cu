@@ -100,11 +100,11 @@ extern "C" __global__ void __launch_bounds__(256) variation_backward(
 }
 
 // Block 12 g + c steps channel c of grid first + g; see `adam_step` among the twins. Here the k
-// include the weight of total variation. gradient [G, 12, L, H, W] is overwritten, and sums
-// [G, 12] takes the weighted variation. With one grid, old_drift may be drift itself.
+// include the weight of total variation. gradient [G, 12, L, H, W] is overwritten, and the
+// weighted variation is added to total. With one grid, old_drift may be drift itself.
 extern "C" __global__ void __launch_bounds__(1024) adam_step(
     float* grids, float* exp_avg, float* exp_avg_sq, float* steps, float* drift,
-    const float* old_drift, float* gradient, float* sums, const float* skip, int first, int P,
+    const float* old_drift, float* gradient, float* total, const float* skip, int first, int P,
     int L, int H, int W, float kz, float ky, float kx, float lr, float log_beta1, float log_beta2,
     float eps) {
     const int size = L * H * W, channel = blockIdx.x % 12;
@@ -131,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(1024) adam_step(
         gradient[i] += slope;
     }
     variation = block_sum(variation);
-    if (threadIdx.x == 0) sums[blockIdx.x] = variation;
+    if (threadIdx.x == 0) atomicAdd(total, variation);
     __syncthreads();
     if (*skip != 0) return;
 

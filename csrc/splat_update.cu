@@ -12,7 +12,6 @@
 #endif
 
 constexpr int ROWS = 64;
-constexpr int POSE_SLOTS = 64, POSE_FLOATS = 20;  // a 4x4 matrix, the position, padding
 using Run = RestRun<ROWS>;
 
 struct View {
@@ -146,9 +145,8 @@ __device__ __forceinline__ void add_noise(const float* noise, Base& p) {
     for (int i = 0; i < 3; ++i) p[MEAN + i] += gate * shift[i];
 }
 
-// splats, grads: [views, count, 12]. d_poses: [views, POSE_SLOTS, POSE_FLOATS], partial sums that
-// spread the atomics. The penalties are per opacity and per scale. stats, noise and d_poses may be
-// null.
+// splats, grads: [views, count, 12]. d_poses gathers [views, 4, 4] and then the positions'
+// [views, 3]. The penalties are per opacity and per scale. stats, noise and d_poses may be null.
 extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     Fields params, Fields exp_avg, Fields exp_avg_sq, long long count, Adam adam, int views,
     const float* view_table, const float* poses, const float* eyes, const float4* splats,
@@ -200,8 +198,8 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
         if (d_poses) {
             const float sum = finite_or_zero(warp_fold(d_pose, lane));
             const int index = folded_index<15>(lane);
-            float* slot = d_poses + (view * POSE_SLOTS + blockIdx.x % POSE_SLOTS) * POSE_FLOATS;
-            if (index >= 0 && sum != 0.f) atomicAdd(slot + (index < 12 ? index : index + 4), sum);
+            const int place = index < 12 ? 16 * view + index : 16 * views + 3 * view + index - 12;
+            if (index >= 0 && sum != 0.f) atomicAdd(d_poses + place, sum);
         }
     }
 

@@ -83,7 +83,7 @@ class GridCorrection:
     def begin(self, photo_ids: Sequence[int]) -> None:
         """Start a step on these photos, or start it again. Ids may repeat."""
         grids = self.grids
-        if not photo_ids or not all(0 <= photo < len(grids) for photo in photo_ids):
+        if not photo_ids or not all(0 <= photo < grids.shape[0] for photo in photo_ids):
             raise SplatlabError(f"A step needs photo ids below {len(grids)}, not {photo_ids}.")
         self._photo_ids = tuple(photo_ids)
         if self.config.update is GridUpdate.all:
@@ -122,19 +122,25 @@ class GridCorrection:
             total[rows] = gradient + self.config.tv_weight / len(self._gradients) * smoothing
         return total
 
-    def update(self, step: int, progress: float, skip: Tensor, lr_scale: float = 1.0) -> Tensor:
-        """End the step, and return the weighted mean total variation of the grids it updates.
+    def update(
+        self,
+        step: int,
+        progress: float,
+        skip: Tensor,
+        lr_scale: float = 1.0,
+        total: Tensor | None = None,  # one element; by default a new zero
+    ) -> Tensor:
+        """End the step. Returns `total`, plus the weighted mean variation of the grids it updates.
 
         `step` counts from 0 and `progress` runs from 0 to 1. Nothing changes if `skip`, a float32
         `[1]` on the device, is nonzero.
         """
         rates = self._rates(step, progress, lr_scale)
-        variation, *others = (
-            self._adam_step(self._state, first, gradient, rates, skip)
-            for first, gradient in self._gradients.items()
-        )
+        total = self.grids.new_zeros(()) if total is None else total
+        for first, gradient in self._gradients.items():
+            self._adam_step(self._state, first, gradient, rates, skip, total)
         self._photo_ids, self._gradients = (), {}
-        return sum(others, variation)
+        return total
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._state._asdict()
@@ -160,8 +166,8 @@ class GridCorrection:
         # A grid is updated once in `interval` steps, so one update stands for that many of dense
         # Adam. There the moments decay in between, and the zeros that the second one averages in
         # make a visit move the grid about sqrt(interval) times as far.
-        updated = sum(len(gradient) for gradient in self._gradients.values())
-        interval = len(self.grids) / updated
+        updated = sum(gradient.shape[0] for gradient in self._gradients.values())
+        interval = self.grids.shape[0] / updated
         lr *= math.sqrt((1 - _BETA2**interval) / (1 - _BETA2))
         return AdamRates(
             lr, interval * math.log(_BETA1), interval * math.log(_BETA2), config.tv_weight / updated
@@ -171,7 +177,7 @@ class GridCorrection:
 def _slice_cuda(
     grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window
 ) -> tuple[Tensor, Pullback]:
-    inputs = (grid, rgb.detach().contiguous()[None], None, None, None, window)
+    inputs = (grid, rgb.contiguous()[None], None, None, None, window)
 
     def pullback(d_corrected: Tensor) -> Tensor:
         if d_corrected.shape != rgb.shape:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -47,6 +48,7 @@ class PhotoCache:
         self._disk_keys: dict[int, str] = {}
         others = [i for i in used if i not in self._in_ram]
         self.fits_ram = not others
+        self.spare_bytes = max(budget - totals[-1], 0)
         if others:
             self._open_disk(others, int(options.disk_cache_gib * GIB))
             in_ram, on_disk = len(self._in_ram), len(self._disk_keys)
@@ -61,7 +63,10 @@ class PhotoCache:
 
     @property
     def held_bytes(self) -> int:
-        return sum(self._sizes[i] for i in list(self._held))
+        return self.bytes_of(list(self._held))
+
+    def bytes_of(self, indices: Iterable[int]) -> int:
+        return sum(self._sizes[i] for i in indices)
 
     def __getitem__(self, index: int) -> Pixels:
         if index not in self._in_ram:

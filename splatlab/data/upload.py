@@ -12,8 +12,8 @@ from splatlab.ops.stages import stage
 
 
 @cache
-def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(device)
+def _copy_stream(device: torch.device) -> tuple["torch.cuda.Stream", "torch.cuda.Event"]:
+    return torch.cuda.Stream(device), torch.cuda.Event()
 
 
 class Uploads:
@@ -22,7 +22,10 @@ class Uploads:
     def __init__(self, tiles: Iterable[Tile], device: torch.device) -> None:
         self._tiles = iter(tiles)
         self._device = device
-        self._stream = _copy_stream(device) if device.type == "cuda" else None
+        self._on_gpu = device.type == "cuda"
+        if self._on_gpu:
+            self._compute = torch.cuda.current_stream(device)
+            self._stream, self._copied = _copy_stream(device)
         self._ahead = self._start_next()
 
     def __iter__(self) -> "Uploads":
@@ -32,12 +35,8 @@ class Uploads:
         pixels = self._ahead
         if pixels is None:
             raise StopIteration
-        if self._stream is not None:
-            compute = torch.cuda.current_stream(self._device)
-            compute.wait_stream(self._stream)
-            for layer in pixels:
-                if layer is not None:
-                    layer.record_stream(compute)
+        if self._on_gpu:
+            self._copied.wait(self._compute)
         self._ahead = self._start_next()
         return pixels
 
@@ -45,7 +44,14 @@ class Uploads:
         tile = next(self._tiles, None)
         if tile is None:
             return None
-        if self._stream is None:
+        if not self._on_gpu:
             return tile.pixels.map(Tensor.contiguous)
         with self._stream, stage("copy"):
-            return tile.pixels.map(lambda x: x.contiguous().to(self._device, non_blocking=True))
+            pixels = tile.pixels.map(self._upload)
+        self._copied.record(self._stream)
+        return pixels
+
+    def _upload(self, layer: Tensor) -> Tensor:
+        uploaded = layer.contiguous().to(self._device, non_blocking=True)
+        uploaded.record_stream(self._compute)
+        return uploaded

@@ -37,11 +37,11 @@ class CountedTile(NamedTuple):
     counts: Tensor
     ends: Tensor
     marks: Tensor
+    mark_ends: Tensor
 
     @property
     def mark_sums(self) -> tuple[Tensor, Tensor, int]:
-        first = self.ends.shape[0] - self.marks.shape[0]
-        return self.marks, self.ends[first:], self.base + self.overlaps
+        return self.marks, self.mark_ends, self.base + self.overlaps
 
 
 def bin_counts(box: Box) -> tuple[int, int]:
@@ -117,10 +117,12 @@ def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
     )
     _COUNT(_blocks(rows), _THREADS, splats, rows, on_device, len(boxes), bins, words, counts, marks)
     ends = counts.view(-1).cumsum(0, dtype=torch.int32).view_as(counts)
+    # The GPU stands idle from the end of the wait to the next launch, so slice first.
+    by_tile = list(zip(*map(Tensor.unbind, (counts, ends, marks, ends[:, bins:])), strict=True))
     totals = ends[:, bins - 1 :: max(words, 1)].tolist()  # after the bins, and after the marks
 
     tiles, base = [], 0
-    for box, total, *tensors in zip(boxes, totals, counts, ends, marks, strict=True):
+    for box, total, tensors in zip(boxes, totals, by_tile, strict=True):
         require(base <= total[0] <= total[-1], "Too many overlaps to sort: raise data.grid.")
         tiles.append(CountedTile(box, total[0] - base, total[-1] - total[0], base, *tensors))
         base = total[-1]

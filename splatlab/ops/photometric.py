@@ -60,8 +60,9 @@ def differentiate(
     """In CUDA: add the terms of `own` to `totals`; return their gradient, zero outside `own`."""
     rgb, alpha = rendering.rgb.contiguous(), rendering.alpha.contiguous()
     height, width = alpha.shape
-    layers = [rgb[..., 0], photo.rgb[..., 0], photo.alpha, photo.mask]
-    if any(layer is not None and layer.shape != alpha.shape for layer in layers):
+    planes = [plane for plane in (photo.alpha, photo.mask) if plane is not None]
+    colours_fit = rgb.shape == photo.rgb.shape == (height, width, 3)
+    if not colours_fit or any(plane.shape != alpha.shape for plane in planes):
         raise ValueError(f"the photo's layers must be {width}×{height}, as the rendering is")
     blocks = (-(-width // _BLOCK_SIDE), -(-height // _BLOCK_SIDE))
     slopes = rgb.new_empty(3, 3, height, width)

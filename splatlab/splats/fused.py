@@ -18,7 +18,6 @@ from splatlab.splats.state import SplatState
 
 # These mirror csrc/splat_project.cu and csrc/splat_update.cu.
 _ROWS = 64
-_POSE_SLOTS, _POSE_FLOATS = 64, 20
 _FIELDS, _LENS, _ADAM = struct.Struct("6Q"), struct.Struct("6f"), struct.Struct("10fI")
 
 
@@ -94,7 +93,7 @@ class FusedProjection:
             _view_row((*_lens(c), *s), device) for c, s in zip(self._cameras, scales, strict=True)
         ]
         table = rows[0] if views == 1 else torch.stack(rows)
-        d_poses = table.new_zeros(views, _POSE_SLOTS, _POSE_FLOATS) if self._pose_gradient else None
+        d_poses = table.new_zeros(views * (16 + 3)) if self._pose_gradient else None
 
         kernel = _kernel(
             "splat_update",
@@ -114,8 +113,8 @@ class FusedProjection:
         )
         if d_poses is None:
             return None
-        sums = d_poses.sum(1)
-        return Poses(sums[:, :16].unflatten(1, (4, 4)), sums[:, 16:19])
+        matrices, centers = d_poses.split_with_sizes((16 * views, 3 * views))
+        return Poses(matrices.view(views, 4, 4), centers.view(views, 3))
 
 
 @cache

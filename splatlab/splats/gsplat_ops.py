@@ -108,9 +108,10 @@ class PackedBlend:
         self._inputs = (*tile[:4], None, None, box.width, box.height, BIN, *tile[4:])
         image, self._alpha, self._last = load_gsplat().rasterize_to_pixels_3dgs_fwd(*self._inputs)
         self._with_depth = image.shape[-1] == 4
-        rgb = image[0, ..., :3].contiguous()
-        depth = image[0, ..., 3] if self._with_depth else None
-        self.rendering = Rendering(rgb, self._alpha[0, ..., 0], depth)
+        rgb, depth = image[0], None
+        if self._with_depth:
+            rgb, depth = rgb[..., :3].contiguous(), rgb[..., 3]
+        self.rendering = Rendering(rgb, self._alpha.view(box.height, box.width), depth)
 
     def differentiate(self, grad: Rendering, absgrad: bool) -> PackedGrads:
         d_image = grad.rgb
@@ -120,6 +121,6 @@ class PackedBlend:
         grads = load_gsplat().rasterize_to_pixels_3dgs_bwd(
             *self._inputs,
             *(self._alpha, self._last),
-            *(d_image.contiguous()[None], grad.alpha.contiguous()[None, ..., None], absgrad),
+            *(d_image.contiguous()[None], grad.alpha.contiguous().view_as(self._alpha), absgrad),
         )
         return PackedGrads(*grads)

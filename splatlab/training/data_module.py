@@ -1,11 +1,9 @@
 """The LightningDataModule: whole photos in a cache, tiled views out."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +19,9 @@ from splatlab.ops.ssim import WINDOW
 from splatlab.ops.stages import stage
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
+from splatlab.training.prefetch import AHEAD, Prefetcher
 
-T = TypeVar("T")
-_AHEAD = 3
+_MOST_KEPT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,11 @@ class TileDataModule(LightningDataModule):
         self.pin_memory = pin_memory
         self.first_step = 0
         # Reading or decoding a photo takes many steps' time, so then every core has to help.
-        self._ahead = _AHEAD if cache.fits_ram else max(_AHEAD, photo_threads())
+        self._ahead = AHEAD if cache.fits_ram else max(AHEAD, photo_threads())
+        # Page-locked blocks are rounded up to a power of two.
+        room = min(cache.spare_bytes / 2, _MOST_KEPT_BYTES)
+        self._keeps_views = cache.bytes_of(scene.train_ids) <= room
+        self._kept = _KeptViews()
 
     @property
     def can_regrid(self) -> bool:
@@ -67,14 +69,12 @@ class TileDataModule(LightningDataModule):
         return self.tiling.views_per_photo(self.grid + 1) == self.tiling.views_per_photo(self.grid)
 
     def batch(self, step: int) -> Batch:
-        per_photo = self.tiling.views_per_photo(self.grid)
-        samples = len(self.scene.train_ids) * per_photo
-        views = []
-        for position in range(step * self.batch_size, (step + 1) * self.batch_size):
-            epoch, nth = divmod(position, samples)
-            photo, index = divmod(int(_shuffled(samples, self.seed, epoch)[nth]), per_photo)
-            views.append(self._train_view(self.scene.train_ids[photo], index, step))
-        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(self.grid))
+        return self._batch(step, [self._train_view(sample) for sample in self._samples(step)])
+
+    def kept_batch(self, step: int) -> Batch | None:
+        """The batch, if all its views are ready."""
+        views = [view for sample in self._samples(step) if (view := self._kept.get(sample))]
+        return self._batch(step, views) if len(views) == self.batch_size else None
 
     def whole_view(self, photo_id: int) -> View:
         """A photo at full size in the run's grid, as evaluation takes it."""
@@ -82,48 +82,64 @@ class TileDataModule(LightningDataModule):
         grid = min(self.grid, largest_grid(camera))
         return make_view(photo_id, camera, self.cache[photo_id], grid)
 
-    def train_dataloader(self) -> "Prefetcher[Batch]":
-        return Prefetcher(self.batch, range(self.first_step, self.schedule.max_steps), self._ahead)
+    def train_dataloader(self) -> Prefetcher[Batch]:
+        steps = range(self.first_step, self.schedule.max_steps)
+        return Prefetcher(self.batch, steps, self._ahead, ready=self.kept_batch)
 
-    def val_dataloader(self) -> "Prefetcher[View]":
+    def val_dataloader(self) -> Prefetcher[View]:
         return Prefetcher(self.whole_view, self.scene.test_ids, self._ahead)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
         return batch  # the step uploads a tile at a time
 
-    def _train_view(self, photo_id: int, index: int, step: int) -> View:
+    def _batch(self, step: int, views: Sequence[View]) -> Batch:
+        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(self.grid))
+
+    def _samples(self, step: int) -> Iterator["_Sample"]:
+        grid, scale = self.grid, self.coarse.scale(self.schedule.progress(step))
+        per_photo = self.tiling.views_per_photo(grid)
+        samples = len(self.scene.train_ids) * per_photo
+        for position in range(step * self.batch_size, (step + 1) * self.batch_size):
+            epoch, nth = divmod(position, samples)
+            photo, index = divmod(int(_shuffled(samples, self.seed, epoch)[nth]), per_photo)
+            yield _Sample(self.scene.train_ids[photo], index, grid, scale)
+
+    def _train_view(self, sample: "_Sample") -> View:
+        photo_id = sample.photo_id
         camera = self.scene.photos[photo_id].camera
-        grid = min(self.grid, largest_grid(camera))
-        least = grid * WINDOW / min(camera.width, camera.height)
-        scale = max(self.coarse.scale(self.schedule.progress(step)), least)
+        grid = min(sample.grid, largest_grid(camera))
+        scale = max(sample.scale, grid * WINDOW / min(camera.width, camera.height))
         with stage("load"):
             camera, pixels = shrunk(camera, self.cache[photo_id], scale)
         with stage("collate"):
-            view = self.tiling.view(photo_id, camera, pixels, grid, index)
-            return view.pin_memory() if self.pin_memory else view
+            view = self.tiling.view(photo_id, camera, pixels, grid, sample.index)
+            view = view.pin_memory() if self.pin_memory else view
+        if self._keeps_views:
+            self._kept.add(sample, view)
+        return view
 
 
-class Prefetcher(Generic[T]):
-    """Yields `load(key)` in order, `ahead` keys early. Its threads share the one photo cache."""
+class _Sample(NamedTuple):
+    photo_id: int
+    index: int  # among the photo's views
+    grid: int
+    scale: float
 
-    def __init__(self, load: Callable[[int], T], keys: Sequence[int], ahead: int = _AHEAD) -> None:
-        self._load, self._keys, self._ahead = load, keys, ahead
 
-    def __len__(self) -> int:
-        return len(self._keys)
+class _KeptViews:
+    """The views of the latest grid and scale. Preparing one would take a short step's time."""
 
-    def __iter__(self) -> Iterator[T]:
-        pool = ThreadPoolExecutor(self._ahead, thread_name_prefix="prefetch")
-        pending: deque[Future[T]] = deque()
-        try:
-            for key in self._keys:
-                pending.append(pool.submit(self._load, key))
-                if len(pending) > self._ahead:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def __init__(self) -> None:
+        self._views: dict[tuple[int, float], dict[_Sample, View]] = {}
+
+    def get(self, sample: _Sample) -> View | None:
+        return self._views.get((sample.grid, sample.scale), {}).get(sample)
+
+    def add(self, sample: _Sample, view: View) -> None:
+        key = (sample.grid, sample.scale)
+        views = self._views.get(key, {})
+        views[sample] = view
+        self._views = {key: views}
 
 
 @lru_cache(maxsize=4)

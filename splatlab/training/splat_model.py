@@ -96,8 +96,7 @@ class SplatModel:
         if self.refiner and pose_grads:
             self.refiner.update(indices, pose_grads, progress, skip, lr_scale)
         if self.grids:
-            variation = self.grids.update(context.step, progress, skip, lr_scale)
-            losses[-1:].add_(variation)
+            self.grids.update(context.step, progress, skip, lr_scale, plan.regularizers)
         return losses
 
     def finish_step(self, views: Sequence[View]) -> None:

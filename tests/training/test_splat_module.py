@@ -37,6 +37,19 @@ def test_an_epoch_visits_each_training_tile_once_and_no_held_out_photo():
     assert [(v.photo_id, v.region) for v in data.batch(3).views] == visits[6:8]
 
 
+def test_views_are_kept_only_while_they_are_current_and_ram_has_room():
+    coarse = ["data.coarse.start=0.5", "trainer.max_steps=80"]
+    kept, fresh = (build(*coarse, f"data.cache_gib={gib}").data for gib in (1, 5e-5))
+    for step, batch in enumerate(kept.train_dataloader()):
+        (view,), (expected,) = batch.views, fresh.batch(step).views
+        assert view.photo_id == expected.photo_id
+        assert torch.equal(view.pixels.rgb, expected.pixels.rgb)
+    assert kept.kept_batch(79) is not None
+    assert kept.kept_batch(0) is fresh.kept_batch(79) is None
+    kept.grid = 2
+    assert kept.kept_batch(79) is None
+
+
 def with_room_for(module, pixels):
     """Tiles past the first that are larger than that run out of memory, half-way through a step."""
     step = module.model.tiled_step

@@ -96,21 +96,19 @@ def total_variation_backward(grids: Tensor, d_total: Tensor) -> Tensor:
 
 
 def adam_step(
-    state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor
-) -> Tensor:
+    state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor, total: Tensor
+) -> None:
     """As the twin, but it overwrites `gradient`."""
     count, channels, *volume = gradient.shape
-    sums = gradient.new_empty(count * channels)
     # Blocks of different grids would read the drift while others add to it.
     old_drift = state.drift if count == 1 else state.drift.clone()
-    tensors = (*state, old_drift, gradient, sums, skip)
+    tensors = (*state, old_drift, gradient, total, skip)
     weights = _pair_weights(rates.tv_weight / channels, *volume)
     adam = (rates.lr, rates.log_beta1, rates.log_beta2, twins.ADAM_EPS)
     threads = min(32 * math.ceil(math.prod(volume) / 32), 1024 if count == 1 else 256)
     _kernel("variation", "adam_step", RUN=4)(
         count * channels, threads, *tensors, first, state.grids.shape[0], *volume, *weights, *adam
     )
-    return sums.sum()
 
 
 def _lattice_launches(

@@ -115,17 +115,17 @@ def total_variation_gradient(grids: Tensor) -> Tensor:
 
 
 def adam_step(
-    state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor
-) -> Tensor:
+    state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor, total: Tensor
+) -> None:
     """Step the G grids from `first` on by `gradient` `[G, 12, L, H, W]` plus total variation.
 
     The drift is taken off each of them, which pulls the mean of all grids back to where it began.
-    Nothing changes if `skip` `[1]` is nonzero. Returns the weighted total variation.
+    Nothing changes if `skip` `[1]` is nonzero. The weighted total variation is added to `total`.
     """
     rows = [tensor[first : first + len(gradient)] for tensor in state[:4]]
     grids, exp_avg, exp_avg_sq, steps = rows
     weight = rates.tv_weight * len(grids)
-    variation = weight * total_variation(grids)
+    total += weight * total_variation(grids)
     gradient = gradient + weight * total_variation_gradient(grids)
 
     steps = steps + 1
@@ -141,7 +141,6 @@ def adam_step(
     stepped = (grids + move, exp_avg, exp_avg_sq, steps, drift)
     for old, new in zip((*rows, state.drift), stepped, strict=True):
         torch.where(keep, old, new, out=old)
-    return variation
 
 
 def _locate(coordinate: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -64,6 +64,7 @@ def test_adam_step_is_torch_adam_less_the_drift():
         drift = (own.detach() - start[1:2]).mean((2, 3, 4), keepdim=True) / 3
         adam.step()
         own.data -= drift
-        found = twins.adam_step(state, 1, gradient, rates, torch.zeros(1))
+        found = start.new_zeros(())
+        twins.adam_step(state, 1, gradient, rates, torch.zeros(1), found)
         assert_near([found, state.grids[1:2]], [variation, own], 1e-12)
     assert torch.equal(state.grids[::2], start[::2])
