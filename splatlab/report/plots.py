@@ -62,7 +62,8 @@ def _curves(comparison: Comparison, key: str, title: str) -> bytes | None:
     axes, keys = _axes("pixels seen", title), []
     for variant in comparison.variants:
         curves = [curve for run in variant.runs if len(curve := run.curve(key)) > 2]
-        style = _style(comparison, variant) | {"linewidth": 1.1, "markersize": 5}
+        style = _style(comparison, variant)
+        style.update(linewidth=1.1, markersize=5)
         for curve in curves:
             axes.plot(*zip(*curve, strict=True), markevery=[-1], alpha=0.8, **style)
         if curves:

@@ -1,6 +1,5 @@
 """Finding what varies: runs that differ only in their seed are one variant."""
 
-import json
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -42,7 +41,12 @@ class Variant:
 
 def find_variants(runs: Sequence[Run]) -> list[Variant]:
     """Of one scene. They are named by their overrides, or where those fail, by their configs."""
-    groups = grouped(runs, lambda run: json.dumps(run.settings | {"seed": 0}, sort_keys=True))
+    groups: list[list[Run]] = []
+    for run in runs:
+        if own := next((g for g in groups if all(_alike(run, other) for other in g)), None):
+            own.append(run)
+        else:
+            groups.append([run])
     first = [group[0] for group in groups]
     names: list[dict[str, str]] = [{} for _ in groups]
     if all(run.overrides is not None for run in first):
@@ -78,6 +82,14 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def _alike(a: Run, b: Run) -> bool:
+    """A key that only one has is idle, or from a later release, unless it is a further loss's."""
+    first, second = a.settings, b.settings
+    if any(key.startswith("model.losses.") for key in first.keys() ^ second.keys()):
+        return False
+    return all(first[key] == second[key] for key in first.keys() & second.keys() - {"seed"})
 
 
 def _differing(each: Sequence[Mapping[str, Any]], absence_counts: bool) -> list[dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from splatlab.errors import SplatlabError, require
 from splatlab.report.comparison import Report
@@ -29,7 +29,11 @@ def publish(report: Report) -> str:
         is_online = wandb.setup().settings.mode in ("online", "run")
         require(is_online, "--wandb needs a server, and wandb is set to be offline or disabled.")
         require(wandb.login(prompt=False, verify=False), "--wandb needs `wandb login` first.")
-        entity = loggers[0]["entity"] or wandb.Api().default_entity
+        entity = (
+            loggers[0]["entity"] or os.environ.get("WANDB_ENTITY") or wandb.Api().default_entity
+        )
+        if not entity:
+            raise SplatlabError("wandb has no default entity for you: set WANDB_ENTITY.")
         groups = sorted({logger["group"] for logger in loggers if logger["group"]})
         return workspace(entity, project, report.name, groups).save().url
     except SplatlabError:
@@ -50,7 +54,7 @@ def workspace(entity: str, project: str, name: str, groups: Sequence[str]) -> "W
         x, y = panels.SummaryMetric(cost), panels.SummaryMetric("psnr")
         return panels.ScatterPlot(title=f"psnr against {cost}", x=x, y=y)
 
-    sections = {
+    sections: dict[str, list[Any]] = {
         "Quality": [curve("val/psnr"), curve("val/ssim"), curve("train/loss", log_y=True)],
         "Speed": [curve("step_ms"), curve("train_seconds"), quality_against("train_seconds")],
         "Memory": [

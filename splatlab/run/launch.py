@@ -11,7 +11,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper, BasicSweepe
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobStatus
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -138,7 +138,7 @@ def _launch(
         [*job.overrides, f"hydra.sweep.subdir={quoted(str(at.relative_to(sweep)))}"]
         for job, at in todo
     ]
-    results = []
+    results: list[JobReturn] = []
     for batch in BasicSweeper.split_overrides_to_chunks(lines, shared.hydra.sweeper.max_batch_size):
         results += launcher.launch(batch, initial_job_idx=len(results))
     errors = [result._return_value for result in results if result.status is JobStatus.FAILED]

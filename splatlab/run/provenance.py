@@ -51,8 +51,8 @@ def _commit() -> str | None:
     if (_PACKAGE.parent / ".git").exists():
         describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         with suppress(OSError, subprocess.CalledProcessError):
-            options = {"cwd": _PACKAGE.parent, "stderr": subprocess.DEVNULL}
-            return subprocess.check_output(["git", *describe], text=True, **options).strip()
+            command = ["git", "-C", str(_PACKAGE.parent), *describe]
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
     with suppress(metadata.PackageNotFoundError, KeyError):
         origin = json.loads(metadata.distribution("splatlab").read_text("direct_url.json") or "{}")
         return origin["vcs_info"]["commit_id"]

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 import signal
-import tempfile
 import traceback
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from splatlab.config.convert import from_hydra, read_yaml
-from splatlab.config.schema import Accelerator, LoggerBackend, RunConfig
+from splatlab.config.schema import Accelerator, RunConfig
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.run.console import console_logging
 from splatlab.run.gpu_slots import claim_gpu
@@ -26,9 +25,6 @@ from splatlab.run.sweep_plan import Job
 from splatlab.training.run_folder import RunFolder, write_file
 
 log = logging.getLogger(__name__)
-
-_WARM_UP_STEPS = 6
-_is_warm = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,9 @@ def _run(config: RunConfig, record: JobRecord, folder: RunFolder) -> float | Non
     (folder.path / "error.log").unlink(missing_ok=True)
     try:
         if on_gpu:
-            _warm_up(config)
+            from splatlab.run.warm_up import warm_up  # imports Lightning
+
+            warm_up(config)
         psnr = train(_going_on(config, folder))
     except Stopped as stop:
         record.write(folder.path, "stopped", str(stop).partition(" Go on")[0])
@@ -119,27 +117,3 @@ def _needs_gpu(config: RunConfig) -> bool:
     except SplatlabError as error:
         return "needs a CUDA GPU" in str(error)
     return any(getattr(config.model, name, False) for name in ("half_sh_moments", "visible_only"))
-
-
-def _warm_up(config: RunConfig) -> None:
-    """CUDA loads torch's kernels at their first use, which would slow a process's first job."""
-    global _is_warm
-    if _is_warm:
-        return
-    _is_warm, trainer = True, config.trainer
-    trainer = replace(
-        trainer,
-        max_steps=_WARM_UP_STEPS,
-        nominal_steps=trainer.nominal_steps or trainer.max_steps or None,  # so that it densifies
-        initial_scores=False,
-        save=False,
-    )
-    logger = replace(config.logger, backend=LoggerBackend.csv)
-    data = replace(config.data, test_every=0, val_every=0, cache_gib=0, disk_cache_gib=0)
-    logging.disable(logging.WARNING)
-    try:
-        # Whatever is wrong with the job, the job itself will say.
-        with tempfile.TemporaryDirectory() as out, suppress(Exception):
-            train(replace(config, out=out, resume=None, data=data, trainer=trainer, logger=logger))
-    finally:
-        logging.disable(logging.NOTSET)

@@ -117,6 +117,15 @@ def test_single_runs_are_named_by_their_configs(tmp_path):
     assert rows == [("tiling=ExactTiling", 2), ("tiling=PerTileTiling", 1)]
 
 
+def test_a_newer_key_splits_no_variant_but_a_further_loss_does(tmp_path):
+    further = [{"seed": 0}, {"seed": 1, "newer": 1}, {"model.losses.edge.weight": 1}]
+    rows = records(Report.of(write_sweep(tmp_path, [(overrides, {}) for overrides in further])))
+    assert [(row["variant"], row["seeds"]) for row in rows] == [
+        ("base", 2),
+        ("model.losses.edge.weight=1", 1),
+    ]
+
+
 def test_damaged_and_unfinished_runs_leave_the_rest(tmp_path):
     jobs = [({"x": 0}, {"status": "running"}), ({"x": 1}, {"psnr": None}), ({"x": 2}, {})]
     (write_sweep(tmp_path, jobs) / "2/metrics.json").write_text("{")

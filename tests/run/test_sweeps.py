@@ -11,14 +11,15 @@ from PIL import Image
 from splatlab.cli import main
 from splatlab.config.loader import SCENE_RECIPE, compose
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.run import sweep_job
+from splatlab.run import launch, sweep_job, warm_up
 from splatlab.run.train import train
 from splatlab.schedule import Schedule
 from tests.data.captures import noise, write_colmap
 from tests.run.launched import first_steps
 from tests.run.runs import At, arguments, assert_same_model, metrics_of, resume, run, wandb_runs
 
-JOBS = {"tiling": 7, "bilagrid": 5, "pose": 8, "kernels": 5, "strategy": 2}
+# Those that a CPU runs, and those that it skips.
+JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (2, 0)}
 
 
 @pytest.fixture
@@ -52,15 +53,19 @@ def test_six_jobs_are_six_folders_and_six_wandb_runs(tmp_path, empty_cwd):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_each_sweep_has_its_jobs(name, launched, empty_cwd):
-    assert main(["train", "-m", f"+sweeps={name}", "seed=0"]) == 0
-    assert len(list(empty_cwd.rglob("job.json"))) == JOBS[name]
+def test_each_sweep_has_its_jobs(name, monkeypatch, empty_cwd):
+    planned = []
+    monkeypatch.setattr(launch, "_launch", lambda jobs, *_: planned.extend(jobs))
+    launch.multirun([f"+sweeps={name}", "seed=0"])
+    skipped = sum(sweep_job._needs_gpu(job.config) for job in planned)
+    assert (len(planned) - skipped, skipped) == JOBS[name]
     assert [path.name for path in empty_cwd.iterdir()] == ["multirun"]
 
 
-def test_the_command_line_narrows_a_sweep(launched):
-    assert main(["train", "-m", "+sweeps=tiling", "data.grid=2", "seed=0"]) == 0
-    assert [config.data.grid for config in launched] == [2, 2, 2]
+def test_a_job_that_needs_a_gpu_is_a_skipped_row(launched, capsys):
+    assert main(["train", "-m", "kernels=fused,stock", "trainer.accelerator=cpu"]) == 0
+    assert [config.kernels.preset.name for config in launched] == ["stock"]
+    assert "kernels=fused  1 skipped: needs a CUDA GPU" in capsys.readouterr().out
 
 
 def test_each_job_chooses_its_recipe(launched):
@@ -96,7 +101,7 @@ def test_a_bad_sweep_starts_no_job(argv, message, launched, capsys, empty_cwd):
 def test_a_bad_sweep_leaves_the_record_of_an_earlier_one(launched, tmp_path):
     assert main(["train", "-m", f"out={tmp_path}", "seed=0,1"]) == 0
     before = (tmp_path / "multirun.yaml").read_text()
-    assert main(["train", "-m", f"out={tmp_path}", "+sweeps=tiling", "seed=0,-1"]) == 1
+    assert main(["train", "-m", f"out={tmp_path}", "+sweeps=strategy", "seed=0,-1"]) == 1
     assert (tmp_path / "multirun.yaml").read_text() == before
 
 
@@ -114,12 +119,6 @@ def test_a_failed_job_lets_the_others_run_and_a_signal_does_not(error, seeds, co
     monkeypatch.setattr(sweep_job, "train", fail)
     assert main(["train", "-m", "seed=0,1"]) == code
     assert started == seeds
-
-
-def test_jobs_that_need_a_gpu_are_skipped_rows(launched, capsys):
-    assert main(["train", "-m", "+sweeps=kernels", "seed=0", "trainer.accelerator=cpu"]) == 0
-    assert [config.kernels.preset.name for config in launched] == ["stock"]
-    assert capsys.readouterr().out.count("skipped: needs a CUDA GPU") == 4
 
 
 @pytest.mark.parametrize("recipe", ["demo", "reference"])
@@ -140,7 +139,7 @@ def test_equal_pixels_stretch_every_schedule(recipe):
         schedule("data.grid=auto", "equal=pixels")
 
 
-def test_the_tiling_sweep_sees_equal_pixels_and_a_job_repeats(scene, tmp_path):
+def test_a_narrowed_tiling_sweep_sees_equal_pixels_and_a_job_repeats(scene, tmp_path):
     shared = arguments(scene, tmp_path / "sweep", "trainer.max_steps=2", "trainer.save=false")
     assert main(["train", "-m", "+sweeps=tiling", "seed=0", "data.grid=1,2", *shared]) == 0
     jobs = [metrics_of(tmp_path / "sweep" / job) for job in "0123"]
@@ -193,12 +192,17 @@ def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, caps
 
 
 def test_a_warm_up_takes_steps_once_and_leaves_nothing(scene, tmp_path, monkeypatch):
-    steps = []
-    monkeypatch.setattr(sweep_job, "train", lambda config: steps.append(train(config)["steps"]))
-    monkeypatch.setattr(sweep_job, "_is_warm", False)
+    def watched(config, callbacks):
+        calls.append(
+            train(config, callbacks=[At(6, lambda _: calls.append("stepped")), *callbacks])
+        )
+
+    calls = []
+    monkeypatch.setattr(warm_up, "train", watched)
+    monkeypatch.setattr(warm_up, "_warm", set())
     for _ in range(2):
-        sweep_job._warm_up(compose(arguments(scene, tmp_path, "logger=wandb")))
-    assert steps == [6] and not list(tmp_path.iterdir())
+        warm_up.warm_up(compose(arguments(scene, tmp_path, "logger=wandb")))
+    assert calls == ["stepped"] and not list(tmp_path.iterdir())
 
 
 @pytest.mark.gpu

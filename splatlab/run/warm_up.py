@@ -1,0 +1,51 @@
+"""CUDA loads torch's kernels at their first use, which would slow a sweep's first job alone."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lightning import Callback
+
+from splatlab.config.schema import LoggerBackend, ModelKind, RunConfig
+from splatlab.run.train import train
+
+_STEPS = 6
+_warm: set[ModelKind] = set()
+
+
+class _SkipScoring(Callback):
+    def on_train_end(self, *_: Any) -> None:
+        raise InterruptedError
+
+
+def warm_up(config: RunConfig) -> None:
+    """Take a few steps and keep nothing, once for each model in a process."""
+    if config.model.kind in _warm:
+        return
+    _warm.add(config.model.kind)
+    trainer = config.trainer
+    trainer = replace(
+        trainer,
+        max_steps=_STEPS,
+        nominal_steps=trainer.nominal_steps or trainer.max_steps or None,  # so that it densifies
+        val_check_interval=0,
+        initial_scores=False,
+        save=False,
+    )
+    config = replace(
+        config,
+        resume=None,
+        profile=False,
+        data=replace(config.data, cache_gib=0, disk_cache_gib=0),  # decode only what it uses
+        trainer=trainer,
+        logger=replace(config.logger, backend=LoggerBackend.csv),
+    )
+    logging.disable(logging.WARNING)
+    try:
+        # Whatever is wrong with the job, the job itself will say.
+        with tempfile.TemporaryDirectory() as out, suppress(Exception):
+            train(replace(config, out=out), callbacks=[_SkipScoring()])
+    finally:
+        logging.disable(logging.NOTSET)
