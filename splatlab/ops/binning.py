@@ -44,6 +44,12 @@ class CountedTile(NamedTuple):
         return self.marks, self.mark_ends, self.base + self.overlaps
 
 
+class SortedTile(NamedTuple):
+    tile: CountedTile
+    starts: Tensor  # [1, rows, columns] int32: where each bin begins in `order`
+    order: Tensor  # [overlaps] int32
+
+
 def bin_counts(box: Box) -> tuple[int, int]:
     """Columns and rows of bins."""
     return -(-box.width // BIN), -(-box.height // BIN)
@@ -64,30 +70,28 @@ def count(splats: Tensor, boxes: Sequence[Box]) -> list[Callable[[], CountedTile
     return [partial(counted, index) for index in range(len(boxes))]
 
 
-def sort(splats: Tensor, tile: CountedTile, packed: bool = False) -> tuple[Tensor, Tensor]:
-    """Each bin's start `[1, rows, columns]` in the order `[overlaps]`, both int32.
+def sort(splats: Tensor, tile: CountedTile, packed: bool = False) -> SortedTile:
+    """The order holds rows of `splats` or, if `packed`, places among those that touch the tile."""
+    result, keys = sort_buffers(tile)
+    sort_into(splats, result, keys, packed)
+    return result
 
-    The order holds rows of `splats` or, if `packed`, places among the splats that touch the tile.
-    """
+
+def sort_buffers(tile: CountedTile) -> tuple[SortedTile, Tensor]:
+    """The result, unfilled, and the keys `[overlaps]` that sorting works in."""
     columns, rows = bin_counts(tile.box)
-    words = tile.marks.shape[0]
     keys = tile.ends.new_empty(tile.overlaps, dtype=torch.int64)
     starts, order = tile.ends.new_empty(1, rows, columns), tile.ends.new_empty(tile.overlaps)
-    sums = (tile.ends, tile.base)
-    _SCATTER(
-        _blocks(32 * words),
-        _THREADS,
-        splats,
-        words,
-        tile.marks,
-        *tile.box,
-        *sums,
-        tile.counts,
-        keys,
-    )
+    return SortedTile(tile, starts, order), keys
+
+
+def sort_into(splats: Tensor, result: SortedTile, keys: Tensor, packed: bool) -> None:
+    tile, starts, order = result
+    words, sums = tile.marks.shape[0], (tile.ends, tile.base)
+    marked = (splats, words, tile.marks)
+    _SCATTER(_blocks(32 * words), _THREADS, *marked, *tile.box, *sums, tile.counts, keys)
     marks = tile.mark_sums if packed else (None, None, 0)
-    _SORT(columns * rows, _SORT_THREADS, keys, *sums, *marks, starts, order)
-    return starts, order
+    _SORT(starts.numel(), _SORT_THREADS, keys, *sums, *marks, starts, order)
 
 
 def pack(splats: Tensor, tile: CountedTile, with_depth: bool) -> tuple[Tensor, ...]:

@@ -8,28 +8,27 @@ from splatlab.ops import binning
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import Blend, Channels, Rendering, check_rows
 
-_PIXELS_PER_LANE = {"blend_forward": 2, "blend_backward": 2}
+_PIXELS_PER_LANE = 2  # 4 is a little quicker where splats cover many bins, and far slower elsewhere
 
 
 @cache
-def _kernel(name: str, pixels: int, channels: Channels) -> Kernel:
+def _kernel(name: str, channels: Channels) -> Kernel:
     flags = {"WITH_DEPTH": int(channels.depth), "ABSGRAD": int(channels.absgrad)}
-    return Kernel("blend.cu", name, PIXELS=pixels, **flags)
+    return Kernel("blend.cu", name, PIXELS=_PIXELS_PER_LANE, **flags)
 
 
-def blend(splats: Tensor, tile: binning.CountedTile, channels: Channels) -> Blend:
+def blend(splats: Tensor, bins: binning.SortedTile, channels: Channels) -> Blend:
     """Render a tile from screen splats `[M, 12]`."""
+    tile, starts, order = bins
     box = tile.box
-    starts, order = binning.sort(splats, tile)
     size = (box.height, box.width)
     depth = splats.new_empty(size) if channels.depth else None
     rendering = Rendering(splats.new_empty(*size, 3), splats.new_empty(size), depth)
     inputs = (splats, starts, order, tile.overlaps, box.x0, box.y0, box.width, box.height)
 
     def launch(name: str, *more: Tensor | None) -> None:
-        pixels = _PIXELS_PER_LANE[name]
-        kernel = _kernel(name, pixels, channels)
-        kernel(binning.bin_counts(box), binning.BIN**2 // pixels, *inputs, *rendering, *more)
+        blocks, threads = binning.bin_counts(box), binning.BIN**2 // _PIXELS_PER_LANE
+        _kernel(name, channels)(blocks, threads, *inputs, *rendering, *more)
 
     def pullback(grad: Rendering, into: Tensor) -> None:
         check_rows(into, splats.shape[0])

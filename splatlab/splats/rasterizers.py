@@ -9,6 +9,7 @@ from torch import Tensor
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, blend, blend_cuda, screen
 from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.ops.tile_sorter import TileSorter
 from splatlab.splats import gsplat_ops
 
 # Takes one camera's screen splats [M, 12] and its tiles' boxes, and gives a call for each box.
@@ -51,33 +52,41 @@ def binned_gsplat_rasterizer(
     splats: Tensor, boxes: Sequence[Box], channels: Channels
 ) -> list[Callable[[], Blend]]:
     """Our binning and gsplat's blending."""
+    sorter = TileSorter(splats, boxes, packed=True)
 
-    def render(count: Callable[[], binning.CountedTile]) -> Blend:
-        tile = count()
+    def render(index: int) -> Blend:
+        tile, *bins = sorter.take(index)
         if tile.overlaps == 0:
             return _nothing(splats, tile.box, channels)
-        bins = binning.sort(splats, tile, packed=True)
         rows, *fields = binning.pack(splats, tile, channels.depth)
         blended = gsplat_ops.PackedBlend(gsplat_ops.PackedTile._make([*fields, *bins]), tile.box)
 
         def pullback(grad: Rendering, into: Tensor) -> None:
-            grads = blended.differentiate(grad, channels.absgrad)
-            binning.add_packed(rows, grads, 3 + channels.depth, into)
+            with sorter.sorting_after(index):
+                grads = blended.differentiate(grad, channels.absgrad)
+                binning.add_packed(rows, grads, 3 + channels.depth, into)
 
         return Blend(blended.rendering, pullback)
 
-    return [partial(render, count) for count in binning.count(splats, boxes)]
+    return [partial(render, index) for index in range(len(boxes))]
 
 
 def cuda_rasterizer(
     splats: Tensor, boxes: Sequence[Box], channels: Channels
 ) -> list[Callable[[], Blend]]:
     """Our binning and our blending."""
+    sorter = TileSorter(splats, boxes)
 
-    def render(count: Callable[[], binning.CountedTile]) -> Blend:
-        return blend_cuda.blend(splats, count(), channels)
+    def render(index: int) -> Blend:
+        blended = blend_cuda.blend(splats, sorter.take(index), channels)
 
-    return [partial(render, count) for count in binning.count(splats, boxes)]
+        def pullback(grad: Rendering, into: Tensor) -> None:
+            with sorter.sorting_after(index):
+                blended.pullback(grad, into)
+
+        return Blend(blended.rendering, pullback)
+
+    return [partial(render, index) for index in range(len(boxes))]
 
 
 def _nothing(splats: Tensor, box: Box, channels: Channels) -> Blend:

@@ -5,7 +5,7 @@ import torch
 
 from splatlab.data.tiles import grid_boxes
 from splatlab.geometry.camera import Box
-from splatlab.ops import binning, screen
+from splatlab.ops import binning, screen, tile_sorter
 from splatlab.ops.screen import Channels, Rendering
 from splatlab.splats import rasterizers
 from tests.splats import cases
@@ -56,6 +56,21 @@ def test_gsplat_blending(name, channels):
     check(getattr(rasterizers, name), "cuda", channels, boxes)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda_rasterizer", "binned_gsplat_rasterizer"])
+def test_sorting_ahead_changes_nothing(name, monkeypatch):
+    camera = cases.random_camera(1500, 1000)
+    splats = cases.screen_splats(cases.random_gaussians(50_000), camera).cuda()
+    arguments = getattr(rasterizers, name), splats, grid_boxes(camera, 5), Channels()
+    results = []
+    for least in (0, 2**31):
+        monkeypatch.setattr(tile_sorter, "_LEAST_OVERLAPS_AHEAD", least)
+        results.append(render_and_differentiate(*arguments))
+    (images, grads), (expected_images, expected_grads) = results
+    assert all(map(torch.equal, images, expected_images))
+    assert_near(grads, expected_grads, 1e-4)
+
+
 @pytest.mark.parametrize("count", [0, 5])
 def test_a_tile_that_no_splat_touches_is_empty(kernel_device, count):
     splats = torch.zeros(count, 12, device=kernel_device)
@@ -73,7 +88,7 @@ def test_a_bin_is_sorted_by_depth_then_row(kernel_device, count):
     splats[:, screen.DEPTH] = depths / 7
     splats = splats.to(kernel_device)
     (counted,) = binning.count(splats, [Box(0, 0, 48, 16)])
-    starts, order = binning.sort(splats, counted())
+    _, starts, order = binning.sort(splats, counted())
     assert starts.tolist() == [[[0, 0, count]]]
     assert order.tolist() == depths.argsort(stable=True).tolist()
 
@@ -84,7 +99,8 @@ def test_packing_for_gsplat_keeps_each_bin_and_returns_each_gradient(kernel_devi
     plain, packed = (binning.count(splats, boxes)[3]() for _ in range(2))
     rows, means, conics, colors, opacities = binning.pack(splats, packed, with_depth=True)
     assert rows.tolist() == screen.touching(splats, boxes[3]).tolist()
-    assert torch.equal(rows[binning.sort(splats, packed, True)[1]], binning.sort(splats, plain)[1])
+    places = binning.sort(splats, packed, packed=True).order
+    assert torch.equal(rows[places], binning.sort(splats, plain).order)
 
     into = torch.ones_like(splats)
     binning.add_packed(rows, [2 * means, means, conics, colors, opacities], 4, into)
