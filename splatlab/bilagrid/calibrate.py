@@ -33,7 +33,6 @@ def calibrate(device: torch.device, milliseconds: Callable[[Callable[[], None]],
     cases = []
     for (width, height), grid in product(IMAGE_SIZES, GRID_SHAPES):
         problem = Problem(grid, 1, height, width, Window(width, height))
-        default = launch.default_shape(problem.pixels, device)
         grids, rgb = torch.rand(1, 12, *grid, device=device), _image(width, height, device)
         d_out, d_grids, out = torch.randn_like(rgb), torch.zeros_like(grids), torch.empty_like(rgb)
         passes = (
@@ -42,6 +41,7 @@ def calibrate(device: torch.device, milliseconds: Callable[[Callable[[], None]],
         )
         usual, least, best = [], [], []
         for backward, (kernel, tensors, most_warps) in enumerate(passes):
+            default = launch.DEFAULT_SHAPES[backward]
             # Shapes that come to the same launch are timed once, under the first one's name.
             shapes: dict[Launch, BlockShape] = {}
             for shape in (default, *map(BlockShape._make, product(_WARPS, _CHUNKS))):

@@ -13,6 +13,7 @@ from splatlab.ops.bilagrid.twins import Window
 GRID = (8, 3, 3)
 PROBLEM = Problem(GRID, 1, 40, 150, Window(150, 40))
 CASE = Calibrated(PROBLEM.pixels, GRID, BlockShape(6, 1), BlockShape(3, 5))
+DEFAULT_THREADS = [32 * shape.warps for shape in launch.DEFAULT_SHAPES]
 
 
 def forget():
@@ -36,11 +37,11 @@ def threads(problem, device):
 
 
 def test_stored_shapes_serve_similar_problems_only(device):
-    assert threads(PROBLEM, device) == [128, 128]
+    assert threads(PROBLEM, device) == DEFAULT_THREADS
     launch.store([CASE], device)
     assert threads(PROBLEM, device) == threads(PROBLEM._replace(height=30), device) == [192, 96]
-    assert threads(PROBLEM._replace(images=9), device) == [128, 128]
-    assert threads(PROBLEM._replace(grid=(4, 3, 3)), device) == [128, 128]
+    assert threads(PROBLEM._replace(images=9), device) == DEFAULT_THREADS
+    assert threads(PROBLEM._replace(grid=(4, 3, 3)), device) == DEFAULT_THREADS
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_stored_shapes_serve_similar_problems_only(device):
 def test_a_damaged_or_foreign_file_is_ignored_with_a_warning(device, caplog, damage):
     path = launch.store([CASE], device)
     path.write_text(damage(path.read_text()), "utf-8", "surrogateescape")
-    assert threads(PROBLEM, device) == [128, 128]
+    assert threads(PROBLEM, device) == DEFAULT_THREADS
     assert str(path) in caplog.text
 
 

@@ -34,6 +34,9 @@ class BlockShape(NamedTuple):
     chunks: int  # the most runs of 32 columns that a block takes
 
 
+DEFAULT_SHAPES = BlockShape(3, 5), BlockShape(2, 10)  # forward and backward
+
+
 class Calibrated(NamedTuple):
     pixels: int
     grid: GridShape
@@ -89,12 +92,6 @@ class Problem(NamedTuple):
         return touched, min(last // cells + 1, size)
 
 
-def default_shape(pixels: int, device: torch.device) -> BlockShape:
-    """Blocks as wide as leaves about 32 warps for each multiprocessor: each has a fixed cost."""
-    chunks = round(pixels / (32 * _WARP_ROWS) / (32 * sm_count(device)))
-    return BlockShape(warps=4, chunks=min(max(chunks, 2), 10))
-
-
 @lru_cache(maxsize=4096)
 def plan(problem: Problem, device: torch.device) -> tuple[Launch, Launch] | None:
     """The forward and backward launches, or None for what the lattice kernels cannot take."""
@@ -108,8 +105,7 @@ def plan(problem: Problem, device: torch.device) -> tuple[Launch, Launch] | None
         return abs(math.log2(case.pixels / problem.pixels))
 
     near = [case for case in load(device) if case.grid == problem.grid and distance(case) <= 1]
-    default = default_shape(problem.pixels, device)
-    forward, backward = min(near, key=distance)[2:] if near else (default, default)
+    forward, backward = min(near, key=distance)[2:] if near else DEFAULT_SHAPES
     launches = problem.launch(forward, backward=False), problem.launch(backward, backward=True)
     return launches if all(max(launch.blocks[1:]) < 2**16 for launch in launches) else None
 
