@@ -51,11 +51,20 @@ class SplatState:
     def row_bytes(self) -> int:
         return sum(b.shape[1:].numel() * b.element_size() for b in self._buffers.values())
 
-    def reserve(self, capacity: int) -> None:
-        """Grow one buffer at a time, the largest first, which keeps the peak low."""
+    def reserve(self, capacity: int, through_host: bool = False) -> None:
+        """Grow one buffer at a time, the largest first, which keeps the peak low.
+
+        `through_host` never holds a buffer twice, but cannot recover from running out of memory.
+        """
         short = [name for name, buffer in self._buffers.items() if len(buffer) < capacity]
+        device = self.stats.device
         for name in sorted(short, key=lambda name: -self._buffers[name].nbytes):
-            grown = self._buffers[name].new_empty(capacity, *self._buffers[name].shape[1:])
+            if through_host:
+                self._buffers[name] = self._buffers[name].cpu()
+                self._resize(self.count)
+                torch.cuda.empty_cache()
+            shape = (capacity, *self._buffers[name].shape[1:])
+            grown = self._buffers[name].new_empty(shape, device=device)
             grown[: self.count] = self._buffers[name][: self.count]
             self._buffers[name] = grown
             self._resize(self.count)

@@ -52,7 +52,8 @@ class SplatModule(LightningModule):
         if memory is not None:
             model.state.max_rows = memory.max_splats
         if cap is not None:
-            model.state.reserve(cap if memory is None else min(cap, memory.max_splats))
+            rows = cap if memory is None else min(cap, memory.max_splats)
+            model.state.reserve(rows, through_host=True)
         self._fit_grid()
 
     def configure_optimizers(self) -> Any:
