@@ -1,6 +1,7 @@
 """The `splatlab` command. Each subcommand imports what it needs when it runs."""
 
 import argparse
+import logging
 import os
 import shlex
 import signal
@@ -12,6 +13,8 @@ from pathlib import Path
 from splatlab import __version__
 from splatlab.errors import SplatlabError, Stopped, require
 from splatlab.run.console import console_logging
+
+log = logging.getLogger(__name__)
 
 _TRAIN_HELP = """\
 common overrides (--cfg prints every key):
@@ -149,7 +152,9 @@ def _summarise(sweep: Path) -> None:
 
     report = Report.of(sweep)
     log_summary(report, sweep)
-    print(f"\n{terminal_text(report)}\n\nFor plots: splatlab report {shlex.quote(str(sweep))}")
+    log.info(
+        "\n%s\n\nFor plots: splatlab report %s", terminal_text(report), shlex.quote(str(sweep))
+    )
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -158,9 +163,10 @@ def _report(arguments: argparse.Namespace) -> None:
 
     folder = arguments.path.expanduser()
     report = Report.of(folder, arguments.baseline)
-    print(f"{table.terminal_text(report)}\n\nThe report is {pages.write_report(report, folder)}")
+    log.info("%s\n", table.terminal_text(report))
+    log.info("The report is %s", pages.write_report(report, folder))
     if arguments.wandb:
-        print(f"The workspace is {workspace.publish(report)}")
+        log.info("The workspace is %s", workspace.publish(report))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
