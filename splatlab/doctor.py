@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from splatlab.errors import SplatlabError
-from splatlab.nerf.nerfacc_ops import nerfacc_status
+from splatlab.nerf.nerfacc_build import nerfacc_status
 from splatlab.ops.compiler import compile_cubin, nvrtc_version
 from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats.gsplat_build import gsplat_status

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-_KINDS = ("ops", "step", "scene")
+_KINDS = ("ops", "step", "rays", "scene")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,6 +21,10 @@ def main(argv: Sequence[str]) -> int:
 
         variants = args.vary and [shlex.split(variant) for variant in args.vary]
         step.run(args.out, args.overrides, variants, args.steps, args.profile)
+    elif args.kind == "rays":
+        from splatlab.bench import rays
+
+        rays.run(args.out, args.overrides, args.steps)
     else:
         from splatlab.bench.scaled_scene import write_scaled_scene
 
@@ -45,9 +49,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OVERRIDES",
         help="one row's further overrides; by default, each fusion is turned on in turn",
     )
-    step.add_argument("--steps", type=_positive, default=300, help="timed steps a row")
+    step.add_argument("--steps", type=_positive, default=1000, help="timed steps a row")
     step.add_argument("--profile", action="store_true", help="also list the costliest kernels")
-    for command in (ops, step):
+
+    rays = kinds.add_parser("rays", help="each ray source, against loading a ray at a time")
+    rays.add_argument("overrides", nargs="*", help="such as data.path=DIR data.rays.workers=4")
+    rays.add_argument("--steps", type=_positive, default=1024, help="batches from each source")
+    for command in (ops, step, rays):
         command.add_argument("--out", type=Path, default=Path("outputs/bench"), help="for results")
 
     scene = kinds.add_parser("scene", help="copy a scene with larger or more photos")

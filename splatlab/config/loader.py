@@ -83,6 +83,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self._saved: RunConfig | None = None
         self._named: set[str] = set()
+        self._recipes: dict[tuple[str, ...], list[str]] = {}  # by the overrides that decide
 
     def load_configuration(
         self,
@@ -106,8 +107,10 @@ class Loader(ConfigLoaderImpl):
                 self._saved = repeated_config(repeat)
             self._named = {override.key_or_group for override in parsed}
             if self._saved is None and run_mode is RunMode.RUN:  # a sweep's jobs each decide
-                deciding = [str(o.input_line) for o in parsed if self._bears_on_recipe(o)]
-                overrides = [*overrides, *_automatic_recipe(load(deciding))]
+                deciding = tuple(str(o.input_line) for o in parsed if self._bears_on_recipe(o))
+                if deciding not in self._recipes:
+                    self._recipes[deciding] = _automatic_recipe(load(list(deciding)))
+                overrides = [*overrides, *self._recipes[deciding]]
             config = load(overrides)
             recipe = config.hydra.runtime.choices.get("recipe") or "auto"
             config.recipe = self._saved.recipe if self._saved and recipe == "auto" else recipe

@@ -1,7 +1,6 @@
 """The three NerfAcc ops that need CUDA, each beside the twin that stands in for it on a CPU."""
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import nerfacc
@@ -9,13 +8,8 @@ import torch
 from torch import Tensor
 
 from splatlab.nerf.bounds import cross_cube
-from splatlab.ops.extension import Extension
 
-_NERFACC = Extension("nerfacc", "0.5.3")
 _MOST_STEPS = 2**21  # farther out, a step is lost in float32 and NerfAcc's kernel would never end
-
-load_nerfacc = cache(_NERFACC.load)
-nerfacc_status = _NERFACC.status
 
 
 class Samples(NamedTuple):

@@ -12,7 +12,7 @@ from splatlab.errors import require
 from splatlab.nerf.bounds import fit_box
 from splatlab.nerf.config import Marching, NerfConfig
 from splatlab.nerf.field import Numerics
-from splatlab.nerf.nerfacc_ops import load_nerfacc
+from splatlab.nerf.nerfacc_build import load_nerfacc
 from splatlab.nerf.scene_field import SceneField
 from splatlab.schedule import Schedule
 from splatlab.training.kernels import NerfKernels, Op

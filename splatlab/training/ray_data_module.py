@@ -13,7 +13,7 @@ from splatlab.data.rays.pipeline import RayPipeline
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, make_view
 from splatlab.schedule import Schedule
-from splatlab.training.data_module import Prefetcher
+from splatlab.training.prefetch import Prefetcher
 
 
 class RayDataModule(LightningDataModule):
@@ -42,4 +42,4 @@ class RayDataModule(LightningDataModule):
         return Prefetcher(self.whole_view, self.scene.test_ids)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        return batch  # rays are there already, and a view goes a strip at a time
+        return batch  # rays are there already, and evaluation uploads its view
