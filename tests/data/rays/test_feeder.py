@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -80,6 +81,12 @@ def test_a_dead_worker_is_an_error(photos, new_workers, monkeypatch):
     assert not new_workers()
 
 
+def anonymous_bytes(pid):
+    """Private pages would not do: they grow whenever the parent writes to one that was shared."""
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - memory.shared
+
+
 @pytest.mark.parametrize("source", [RaySource.generated, RaySource.precomputed])
 def test_workers_share_the_scene_and_do_not_grow(tmp_path, new_workers, source):
     size, lens = (2048, 1024), ["1 PINHOLE 2048 1024 2000 2000 1024 512"]
@@ -87,11 +94,13 @@ def test_workers_share_the_scene_and_do_not_grow(tmp_path, new_workers, source):
     for name in captures.NAMES:
         captures.save(tmp_path / "images" / name, captures.Image.new("RGB", size))
     photos = TrainingPhotos([captures.load(tmp_path, test_every=0)])
-    private = []
-    for step, _ in enumerate(feeder(photos, range(800), source=source, workers=2, batch_size=512)):
+    batches = feeder(photos, range(800), source=source, workers=2, batch_size=512)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or a worker could hide a copy in the heap that is free
+    inherited, added = anonymous_bytes(os.getpid()), []
+    for step, _ in enumerate(batches):
         if step in (100, 700):
-            processes = [psutil.Process(child.pid) for child in new_workers()]
-            private.append([sum(m.private_dirty for m in p.memory_maps()) for p in processes])
-    early, late = torch.tensor(private)
-    assert len(late) == 2 and (late < photos.decoded_bytes).all()
+            added.append([anonymous_bytes(child.pid) - inherited for child in new_workers()])
+    early, late = torch.tensor(added)
+    assert len(late) == 2 and (late < photos.decoded_bytes / 2).all()
     assert (late - early < 2**21).all()
