@@ -113,7 +113,9 @@ extern "C" __global__ void __launch_bounds__(1024) adam_step(
     exp_avg += volume * size;
     exp_avg_sq += volume * size;
     gradient += (long long)blockIdx.x * size;
-    const float count = steps[volume] + 1, shift = old_drift[channel];
+    drift += (long long)channel * size;
+    old_drift += (long long)channel * size;
+    const float count = steps[volume] + 1;
 
     float variation = 0;
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
@@ -137,18 +139,13 @@ extern "C" __global__ void __launch_bounds__(1024) adam_step(
 
     const float take1 = -expm1f(log_beta1), bias1 = -expm1f(count * log_beta1);
     const float take2 = -expm1f(log_beta2), bias2 = -expm1f(count * log_beta2);
-    float moved = 0;
     for (int i = threadIdx.x; i < size; i += blockDim.x) {
         const float g = gradient[i];
         const float m = exp_avg[i] = (1 - take1) * exp_avg[i] + take1 * g;
         const float v = exp_avg_sq[i] = (1 - take2) * exp_avg_sq[i] + take2 * g * g;
-        const float move = -lr * (m / bias1) / (sqrtf(v / bias2) + eps) - shift;
+        const float move = -lr * (m / bias1) / (sqrtf(v / bias2) + eps) - old_drift[i];
         grids[i] += move;
-        moved += move;
+        atomicAdd(drift + i, move / P);
     }
-    moved = block_sum(moved);
-    if (threadIdx.x == 0) {
-        steps[volume] = count;
-        atomicAdd(drift + channel, moved / size / P);
-    }
+    if (threadIdx.x == 0) steps[volume] = count;
 }

@@ -44,7 +44,7 @@ def corrected_psnr(module):
     psnrs = []
     for photo_id in module.model.scene.test_ids:
         result, scores = module.evaluate(module.data.whole_view(photo_id)), FrameScores()
-        scores.add(color_correct(result.rendered, result.photo), result.photo)
+        scores.add(color_correct(result.rendered, result.photo, eps=0), result.photo)
         psnrs.append(scores.psnr)
     return np.mean(psnrs)
 

@@ -67,7 +67,7 @@ class GridCorrection:
             exp_avg=torch.zeros_like(grids),
             exp_avg_sq=torch.zeros_like(grids),
             steps=grids.new_zeros(num_photos, 12),
-            drift=grids.new_zeros(12),
+            drift=torch.zeros_like(grids[0]),
         )
         self._slice = _slice_cuda if use_cuda else _slice_torch
         self._adam_step = cuda.adam_step if use_cuda else twins.adam_step

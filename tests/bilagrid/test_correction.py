@@ -94,7 +94,7 @@ def test_own_leaves_other_grids_alone():
 
 
 def fit_gains(update, gains, steps):
-    """Train one grid for each gain on a fixed image, and return each photo's mean correction."""
+    """Train one grid for each gain on a fixed image, and return how far each has moved."""
     config = GridConfig(width=2, height=2, levels=2, warmup_steps=0, update=update)
     correction = GridCorrection(len(gains), config, "cpu", torch.float32, use_cuda=False)
     rgb = torch.rand(14, 23, 3, generator=torch.Generator().manual_seed(0))
@@ -104,7 +104,7 @@ def fit_gains(update, gains, steps):
         out, pullback = correction.apply(0, rgb, WHOLE, SIZE)
         pullback((out - gains[photo] * rgb).sign() / out.numel())
         correction.update(step, step / steps, torch.zeros(1))
-    return (correction.grids - identity_grids(1, 2, 2, 2)).mean((2, 3, 4))
+    return correction.grids - identity_grids(1, 2, 2, 2)
 
 
 def test_own_learns_as_fast_as_all():
@@ -117,7 +117,7 @@ def test_the_mean_correction_stays_at_identity(update):
     """Every photo wants to be brighter, and only the difference between them is granted."""
     changes = fit_gains(update, [1.0, 1.6] * 2, 200)
     assert changes.mean(0).abs().max() < 1e-3
-    assert changes[1, 0] - changes[0, 0] > 0.01
+    assert (changes[1, 0] - changes[0, 0]).mean() > 0.01
 
 
 @each_update

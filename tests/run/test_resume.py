@@ -205,7 +205,7 @@ def test_a_fork_holds_its_start_before_the_first_step(finished, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("trainer.save=false", "would no longer be those of its splats"),
+        ("trainer.save=false", "would no longer be those of its checkpoint"),
         ("model.sh_degree=1", "model.sh_degree cannot change.* has 3, not 1"),
         ("model.bilagrid=false", "model.bilagrid cannot change"),
         ("model.grids.width=5", "model.grids.width cannot change"),

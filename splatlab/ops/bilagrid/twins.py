@@ -27,7 +27,7 @@ class AdamState(NamedTuple):
     exp_avg: Tensor  # like grids
     exp_avg_sq: Tensor  # like grids
     steps: Tensor  # [P, 12]: a grid's updates, kept by channel as channels are updated apart
-    drift: Tensor  # [12]: how far the mean of all nodes of all grids has moved
+    drift: Tensor  # [12, L, H, W]: how far the mean of all grids has moved
 
 
 class AdamRates(NamedTuple):
@@ -134,8 +134,8 @@ def adam_step(
     count = steps[..., None, None, None]
     mean = exp_avg / -torch.expm1(count * rates.log_beta1)
     spread = (exp_avg_sq / -torch.expm1(count * rates.log_beta2)).sqrt()
-    move = -rates.lr * mean / (spread + ADAM_EPS) - state.drift.view(12, 1, 1, 1)
-    drift = state.drift + move.mean((2, 3, 4)).sum(0) / len(state.grids)
+    move = -rates.lr * mean / (spread + ADAM_EPS) - state.drift
+    drift = state.drift + move.sum(0) / len(state.grids)
 
     keep = skip.reshape(()) != 0
     stepped = (grids + move, exp_avg, exp_avg_sq, steps, drift)

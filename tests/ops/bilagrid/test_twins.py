@@ -52,7 +52,7 @@ def test_total_variation_gradient_equals_autograd():
 
 def test_adam_step_is_torch_adam_less_the_drift():
     start = torch.randn(3, 12, 2, 3, 4).double()
-    zeros = [start.new_zeros(shape) for shape in (start.shape, start.shape, (3, 12), (12,))]
+    zeros = [start.new_zeros(shape) for shape in (start.shape, start.shape, (3, 12), start.shape[1:])]
     state = twins.AdamState(start.clone(), *zeros)
     rates = twins.AdamRates(0.01, math.log(0.9), math.log(0.999), tv_weight=2.0)
     own = start[1:2].clone().requires_grad_()
@@ -61,7 +61,7 @@ def test_adam_step_is_torch_adam_less_the_drift():
         gradient = torch.randn_like(own)
         variation = 2 * twins.total_variation(own)
         own.grad = gradient + torch.autograd.grad(variation, own)[0]
-        drift = (own.detach() - start[1:2]).mean((2, 3, 4), keepdim=True) / 3
+        drift = (own.detach() - start[1:2]) / 3
         adam.step()
         own.data -= drift
         found = start.new_zeros(())
