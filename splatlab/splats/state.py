@@ -93,6 +93,8 @@ class SplatState:
         self.copy(sources, rows)
         for name in (*_MOMENTS, "stats"):
             self._buffers[name][start : self.count] = 0
+        if len(sources):
+            torch.cuda.empty_cache()  # each round's step buffers would stay there, outgrown
         return rows
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from splatlab.config.loader import compose
+from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
 from splatlab.run.build import build_module, fresh_gpu
 from splatlab.run.train import train
@@ -111,12 +112,23 @@ def test_a_fused_run_follows_its_stock_twin(kernel_device, strategy):
 @pytest.mark.gpu
 @pytest.mark.parametrize("grid", ["1", "auto"])
 def test_a_run_keeps_to_its_memory_budget(grid, tmp_path):
+    demo_scene(DemoOptions(views=3, size=1500), on_gpu=True)  # tracing it is no part of training
     large = ["data.demo.views=3", "data.demo.size=1500", "trainer.max_steps=5", "logger=csv"]
     budget = [f"data.grid={grid}", "data.memory_budget_gib=0.15", f"out={tmp_path}"]
     metrics = train(compose([*large, *budget]))
     assert metrics["grid"] > 1
     assert metrics["peak_gpu_bytes"] <= 0.15 * 2**30
     assert metrics["psnr"] > metrics["initial_psnr"]
+
+
+@pytest.mark.gpu
+def test_growing_under_a_cap_leaves_no_outgrown_buffers_reserved(tmp_path):
+    growth = ["strategy=mcmc", "strategy.max_gaussians=1000000", "strategy.growth=0.1"]
+    growth += ["strategy.refine_start=0", "strategy.refine_every=1", "trainer.max_steps=90"]
+    quiet = ["trainer.nominal_steps=null", "trainer.save=false", "logger=csv", f"out={tmp_path}"]
+    metrics = train(compose([*SMALL[:2], *growth, *quiet]))
+    assert metrics["num_gaussians"] == 1_000_000
+    assert metrics["peak_reserved_gpu_bytes"] < 1.5 * metrics["peak_gpu_bytes"]
 
 
 @pytest.mark.gpu

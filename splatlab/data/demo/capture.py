@@ -16,7 +16,7 @@ _HELD_OUT_EVERY = 8
 _DISTANCE = 3.4
 _FOCAL = 1.15  # in photo widths
 _SEED_POINTS = 1400
-_RAYS_AT_ONCE = 2**16  # some 50 MB, so that tracing keeps within a small GPU budget
+_RAYS_AT_ONCE = 2**18
 # Five samples a pixel, no two in one row or column.
 _SUBPIXELS = ((0.1, 0.3), (0.3, 0.9), (0.5, 0.5), (0.7, 0.1), (0.9, 0.7))
 
