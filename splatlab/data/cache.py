@@ -39,7 +39,7 @@ class PhotoCache:
         self._photos = scene.photos
         self._sizes = [_byte_size(photo) for photo in scene.photos]
         used = (*scene.train_ids, *scene.test_ids)
-        budget = _free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
+        budget = free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
         totals = list(accumulate(self._sizes[i] for i in used))
         self._in_ram = {i for i, total in zip(used, totals, strict=True) if total <= budget}
         self._held: dict[int, Pixels] = {}
@@ -143,7 +143,7 @@ def _key(photo: Photo) -> str:
     return hashlib.sha256(ascii(description).encode()).hexdigest()[:32]
 
 
-def _free_ram() -> int:
+def free_ram() -> int:
     """What the machine has free, or less where a container or a job scheduler sets a limit."""
     free = psutil.virtual_memory().available
     with suppress(OSError):

@@ -83,7 +83,7 @@ def random_points(cameras: Sequence[Camera], count: int) -> Points:
     size, focal, principal = np.split(views[chosen], 3, axis=1)
     slopes = (rng.random((count, 2)) * size - principal) / focal
 
-    subject = _subject_depths(poses)
+    subject = subject_depths(poses)
     if subject is None:  # nothing tells the distance, so try many
         depths = np.exp(rng.uniform(np.log(0.2), np.log(10), count))
     else:
@@ -93,7 +93,7 @@ def random_points(cameras: Sequence[Camera], count: int) -> Points:
     return Points(xyz.astype(np.float32), np.full((count, 3), 128, np.uint8))
 
 
-def _subject_depths(poses: np.ndarray) -> np.ndarray | None:
+def subject_depths(poses: np.ndarray) -> np.ndarray | None:
     """For each camera `[N]`, the depth at which the optical axes meet, if they do."""
     near = ~_strays(poses[:, :3, 3])
     centers, forwards = poses[:, :3, 3], poses[:, :3, 2]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from splatlab.data.scene import Scene
-from splatlab.data.world import _subject_depths
+from splatlab.data.world import subject_depths
 
 _MARGIN = 1.05
 
@@ -28,7 +28,7 @@ def fit_box(scene: Scene, bounded: bool | None = None, scale: float = 1.0) -> Sc
     """
     cameras = [scene.photos[index].camera for index in scene.train_ids]
     poses = np.stack([camera.cam_to_world for camera in cameras])
-    centers, depths = poses[:, :3, 3], _subject_depths(poses)
+    centers, depths = poses[:, :3, 3], subject_depths(poses)
     center = np.zeros(3)
     if depths is not None:
         center = np.median(centers + depths[:, None] * poses[:, :3, 2], axis=0)

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from splatlab.data.cache import _free_ram
+from splatlab.data.cache import free_ram
 from splatlab.data.rays.dataset import RayDataset, SceneDataset
 from splatlab.data.rays.feeder import RayFeeder
 from splatlab.data.rays.options import RayOptions, RaySource, Sampling
@@ -30,7 +30,7 @@ class RayPipeline:
         self.photos, self._options, self._device = photos, options, device
         self.source = options.source
         if self.source is RaySource.auto:
-            ram = _RAM_SHARE * _free_ram() if ram_bytes is None else ram_bytes
+            ram = _RAM_SHARE * free_ram() if ram_bytes is None else ram_bytes
             size = photos.decoded_bytes
             if size <= (_GPU_SHARE * gpu_bytes if device.type == "cuda" else ram):
                 self.source = RaySource.resident
