@@ -4,3 +4,4 @@ kernels:
   preset: stock
   loss: cuda
   binning: cuda
+  raster: gsplat

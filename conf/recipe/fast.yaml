@@ -23,6 +23,7 @@ model:
 
 strategy:
   max_gaussians: 3000000
+  max_per_pixel: 0.05
   refine_start: 300
   refine_stop: 13000
 

@@ -37,7 +37,7 @@ from splatlab.files import resource_dir
 
 PRIMARY = "config"
 DEMO_RECIPE = "demo"
-SCENE_RECIPE = "reference"  # what `recipe=auto` means with a data.path
+SCENE_RECIPE = "fast"  # what `recipe=auto` means with a data.path
 NERF_RECIPE = "ngp"  # and with model=nerf besides
 
 # The key by which the options of a group differ.

@@ -1,6 +1,8 @@
 """Putting a splat model together from its settings."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,8 @@ from splatlab.splats.strategies.base import Strategy
 from splatlab.training.kernels import KernelConfig, Kernels, Op, Raster, Step
 from splatlab.training.splat_config import SplatConfig
 from splatlab.training.splat_model import SplatModel
+
+log = logging.getLogger(__name__)
 
 _RASTERIZERS: dict[tuple[Raster, Raster], rasterizers.Rasterizer] = {
     (Raster.torch, Raster.torch): rasterizers.torch_rasterizer,
@@ -54,6 +58,7 @@ def assemble(
 
     if gaussians is None:
         gaussians = _first_gaussians(scene, config, strategy, seed)
+    strategy = _capped_by_pixels(strategy, scene)
     state = SplatState(gaussians, device, config.half_sh_moments)
     dtype = gaussians.means.dtype
 
@@ -89,6 +94,17 @@ def _backend(
     for option in ("half_sh_moments", "visible_only"):
         require(not getattr(config, option), f"model.{option} needs kernels.step=fused, on a GPU.")
     return StockBackend(config.antialiased, config.packed, kernels.pose, parameter_losses)
+
+
+def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:
+    if strategy.max_per_pixel is None:
+        return strategy
+    pixels = sum(scene.photos[i].camera.frame.area for i in scene.train_ids)
+    cap = max(round(strategy.max_per_pixel * pixels), len(scene.points))
+    if strategy.max_gaussians is not None and strategy.max_gaussians <= cap:
+        return strategy
+    log.info("strategy.max_per_pixel=%g allows %s splats.", strategy.max_per_pixel, f"{cap:,}")
+    return replace(strategy, max_gaussians=cap)
 
 
 def _first_gaussians(scene: Scene, config: SplatConfig, strategy: Strategy, seed: int) -> Gaussians:

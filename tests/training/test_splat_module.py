@@ -38,6 +38,12 @@ def test_an_epoch_visits_each_training_tile_once_and_no_held_out_photo():
     assert [(v.photo_id, v.region) for v in data.batch(3).views] == visits[6:8]
 
 
+@pytest.mark.parametrize(("cap", "expected"), [(300, 300), (10**6, 5 * 48 * 48), ("null", 11_520)])
+def test_the_training_pixels_lower_the_cap(cap, expected):
+    model = build("strategy.max_per_pixel=1", f"strategy.max_gaussians={cap}").model
+    assert model.strategy.max_gaussians == model.state.capacity == expected
+
+
 def test_views_are_kept_only_while_they_are_current_and_ram_has_room():
     coarse = ["data.coarse.start=0.5", "trainer.max_steps=80"]
     kept, fresh = (build(*coarse, f"data.cache_gib={gib}").data for gib in (1, 5e-5))

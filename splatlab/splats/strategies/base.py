@@ -1,5 +1,6 @@
 """What the densification strategies share."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Strategy(ABC):
     """Strategies keep no state of their own, and edit rows only through `SplatState`."""
 
     max_gaussians: int | None = None
+    max_per_pixel: float | None = None  # of the training photos: lowers the cap of a small capture
     refine_start: int = 500
     refine_stop: int = 15_000
     refine_every: int = 100
@@ -35,6 +37,8 @@ class Strategy(ABC):
     def __post_init__(self) -> None:
         cap = self.max_gaussians
         require(cap is None or cap >= 1, f"strategy.max_gaussians must be at least 1, not {cap}.")
+        share = self.max_per_pixel
+        require(share is None or 0 < share < math.inf, "strategy.max_per_pixel must be above 0.")
         require(self.refine_every >= 1, "strategy.refine_every must be at least 1.")
         require(0 < self.init_opacity < 1, "strategy.init_opacity must be between 0 and 1.")
         require(0 < self.min_opacity < 1, "strategy.min_opacity must be between 0 and 1.")
