@@ -15,7 +15,7 @@ from lightning import Callback
 
 from splatlab.bench import timing
 from splatlab.config.loader import compose
-from splatlab.config.schema import RunConfig
+from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
 from splatlab.run.build import build_module, choose_device, fresh_gpu
 from splatlab.run.train import train
@@ -59,6 +59,10 @@ def run(
         *("trainer.save=false", "trainer.val_check_interval=0", "logger.mode=offline"),
     ]
     configs = [compose([*fixed, *overrides, *variant]) for variant in variants]
+    require(
+        all(config.model.kind is ModelKind.splat for config in configs),
+        "`bench step` times splats. Time a NeRF with `splatlab train model=nerf profile=true`.",
+    )
     out.mkdir(parents=True, exist_ok=True)
 
     rows = []

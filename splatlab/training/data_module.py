@@ -112,7 +112,7 @@ class TileDataModule(LightningDataModule):
         with stage("load"):
             camera, pixels = shrunk(camera, self.cache[photo_id], scale)
         with stage("collate"):
-            view = self.tiling.view(photo_id, camera, pixels, grid, sample.index)
+            view = self.tiling.view(photo_id, camera, pixels, grid, sample.part)
             view = view.pin_memory() if self.pin_memory else view
         if self._keeps_views:
             self._kept.add(sample, view)
@@ -121,7 +121,7 @@ class TileDataModule(LightningDataModule):
 
 class _Sample(NamedTuple):
     photo_id: int
-    index: int  # among the photo's views
+    part: int  # among the photo's views
     grid: int
     scale: float
 

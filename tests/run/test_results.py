@@ -225,7 +225,7 @@ def test_a_far_or_tiny_scene_trains_as_well(tmp_path):
 
 def test_lpips_says_when_its_package_is_missing(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision.models", None)
-    with pytest.raises(SplatlabError, match=r"pip install 'splatlab\[lpips\]'"):
+    with pytest.raises(SplatlabError, match=r"pip install torchmetrics torchvision"):
         evaluate(trained, lpips_net="alex")
 
 

@@ -52,8 +52,8 @@ def test_total_variation_gradient_equals_autograd():
 
 def test_adam_step_is_torch_adam_less_the_drift():
     start = torch.randn(3, 12, 2, 3, 4).double()
-    zeros = [start.new_zeros(shape) for shape in (start.shape, start.shape, (3, 12), start.shape[1:])]
-    state = twins.AdamState(start.clone(), *zeros)
+    shapes = (start.shape, start.shape, (3, 12), start.shape[1:])
+    state = twins.AdamState(start.clone(), *map(start.new_zeros, shapes))
     rates = twins.AdamRates(0.01, math.log(0.9), math.log(0.999), tv_weight=2.0)
     own = start[1:2].clone().requires_grad_()
     adam = torch.optim.Adam([own], lr=0.01, eps=1e-15)
