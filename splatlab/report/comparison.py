@@ -31,6 +31,11 @@ COSTS = {
     "memory": Metric("peak_gpu_bytes", "memory, GiB", 2, 2**30),
 }
 COUNTS = (Metric("num_gaussians", "splats", 0), Metric("steps", "steps", 0))
+PROFILE = (
+    Metric("profile.step_ms", "step, ms", 2),
+    Metric("profile.data_wait_share", "data wait, %", 2, 0.01),
+    Metric("profile.gpu_wait_share", "GPU wait, %", 1, 0.01),
+)
 
 
 @dataclass(frozen=True)

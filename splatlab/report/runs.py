@@ -30,7 +30,7 @@ class Run:
     overrides: dict[str, str] | None  # None outside a sweep
     status: str  # done, failed, skipped, stopped or unfinished
     reason: str = ""
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # by dotted key
     starts: list[dict[str, Any]] = field(default_factory=list)  # of provenance.json
 
     def curve(self, name: str) -> list[tuple[float, float]]:
@@ -79,7 +79,7 @@ def _read(folder: RunFolder) -> Run | None:
     if not folder.metrics.exists():
         status = "unfinished" if record.status in _NO_REASON else record.status
         return Run(folder, settings, overrides, status, record.reason or _NO_REASON[record.status])
-    metrics = dict(json.loads(folder.metrics.read_text()))
+    metrics = dict(_flattened(dict(json.loads(folder.metrics.read_text()))))
     starts = (
         json.loads(folder.provenance.read_text())["starts"] if folder.provenance.exists() else []
     )

@@ -5,11 +5,11 @@ import io
 from dataclasses import replace
 from typing import Any
 
-from splatlab.report.comparison import COSTS, COUNTS, SCORES, Comparison, Metric, Report
+from splatlab.report.comparison import COSTS, COUNTS, PROFILE, SCORES, Comparison, Metric, Report
 from splatlab.report.table import fronts_of
 from splatlab.report.variants import Variant
 
-_METRICS = [replace(metric, unit=1) for metric in (*SCORES, *COSTS.values(), *COUNTS)]
+_METRICS = [replace(metric, unit=1) for metric in (*SCORES, *COSTS.values(), *PROFILE, *COUNTS)]
 
 
 def records(report: Report) -> list[dict[str, Any]]:

@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splatlab.report.comparison import COSTS, COUNTS, PSNRS, SCORES, Comparison, Metric, Report
+from splatlab.report.comparison import (
+    COSTS,
+    COUNTS,
+    PROFILE,
+    PSNRS,
+    SCORES,
+    Comparison,
+    Metric,
+    Report,
+)
 from splatlab.report.statistics import CONFIDENCE
 from splatlab.report.variants import Variant
 
@@ -27,17 +36,17 @@ class Table:
     def of(cls, comparison: Comparison, brief: bool = False) -> "Table":
         scores = comparison.measured(PSNRS if brief else SCORES)
         costs = comparison.measured(list(COSTS.values()))
-        counts = [] if brief else comparison.measured(COUNTS)
+        others = comparison.measured(PROFILE if brief else (*PROFILE, *COUNTS))
         headings = ["seeds"]
         headings += [text for metric in scores for text in (metric.title, "Δ")]
         headings += [text for metric in costs for text in (metric.title, "ratio")]
-        headings += [*(metric.title for metric in counts), "Pareto"]
+        headings += [*(metric.title for metric in others), "Pareto"]
 
         def cells(variant: Variant) -> list[str]:
             texts = [str(variant.seeds)]
             for metric in (*scores, *costs):
                 texts += [_value(comparison, variant, metric), _change(comparison, variant, metric)]
-            texts += [_value(comparison, variant, metric, spread=False) for metric in counts]
+            texts += [_value(comparison, variant, metric, spread=False) for metric in others]
             return [*texts, ", ".join(fronts_of(comparison, variant))]
 
         rows = [Row(v.label, cells(v) if v.seeds else [], v.trouble) for v in comparison.variants]

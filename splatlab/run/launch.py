@@ -16,6 +16,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.convert import explained, to_yaml
+from splatlab.config.idle import warn_of_idle_settings
 from splatlab.config.loader import PRIMARY, Loader, compose
 from splatlab.config.overrides import parse, quoted, with_literal_paths
 from splatlab.data.readers.detect import scene_root
@@ -64,6 +65,9 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcom
             )
             is_grid = shared.hydra.sweeper._target_ == BasicSweeperConf._target_
             jobs = grid_jobs(loader, shared) if is_grid else []  # the others choose as they go
+            if len({job.config.model.kind for job in jobs}) == 1:
+                named = [override.key_or_group for override in parse(jobs[0].overrides)]
+                warn_of_idle_settings(named, jobs[0].config.model.kind)
             folder = _make_folder(shared, jobs)
             swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
             swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
@@ -85,6 +89,11 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcom
 
 
 def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
+    for override in parse(with_literal_paths(overrides)):
+        require(
+            override.key_or_group != "sweeps" and not override.is_sweep_override(),
+            f"--cfg prints the config of one run, and {override.input_line} asks for several.",
+        )
     return to_yaml(compose(overrides, config_dir))
 
 

@@ -1,4 +1,7 @@
-"""CUDA loads torch's kernels at their first use, which would slow a sweep's first job alone."""
+"""Steps before a sweep's first job, so that it is timed on the same terms as the later ones.
+
+CUDA loads torch's kernels at their first use, and torch's profiler slows launches after its own.
+"""
 
 import logging
 import tempfile
@@ -12,7 +15,7 @@ from splatlab.config.schema import LoggerBackend, ModelKind, RunConfig
 from splatlab.run.train import train
 
 _STEPS = 6
-_warm: set[ModelKind] = set()
+_warm: set[tuple[ModelKind, bool]] = set()
 
 
 class _SkipScoring(Callback):
@@ -22,10 +25,12 @@ class _SkipScoring(Callback):
 
 def warm_up(config: RunConfig) -> None:
     """Take a few steps and keep nothing, once for each model in a process."""
-    if config.model.kind in _warm:
+    if (key := (config.model.kind, config.profile)) in _warm:
         return
-    _warm.add(config.model.kind)
-    trainer = config.trainer
+    _warm.add(key)
+    data, trainer = config.data, config.trainer
+    if config.model.kind is ModelKind.splat:  # a NeRF would take this as a reason to precompute
+        data = replace(data, cache_gib=0, disk_cache_gib=0)  # decode only what it uses
     trainer = replace(
         trainer,
         max_steps=_STEPS,
@@ -37,8 +42,7 @@ def warm_up(config: RunConfig) -> None:
     config = replace(
         config,
         resume=None,
-        profile=False,
-        data=replace(config.data, cache_gib=0, disk_cache_gib=0),  # decode only what it uses
+        data=data,
         trainer=trainer,
         logger=replace(config.logger, backend=LoggerBackend.csv),
     )

@@ -59,6 +59,17 @@ def test_a_report_holds_means_differences_fronts_and_pictures(tiling, capsys):
     assert error[100].sum() < 10 and error[200].sum() > 600
 
 
+def test_a_profiled_sweep_shows_its_waiting(tmp_path, capsys):
+    def profiled(share):
+        return {"profile": {"step_ms": 12.5, "data_wait_share": share, "gpu_wait_share": None}}
+
+    jobs = [({"loading": "resident"}, profiled(0.004)), ({"loading": "slow"}, profiled(0.25))]
+    rows = reported(write_sweep(tmp_path, jobs))
+    assert [float(row["profile.data_wait_share"]) for row in rows] == [0.004, 0.25]
+    printed = capsys.readouterr().out
+    assert "data wait, %" in printed and "25.00" in printed and "GPU wait" not in printed
+
+
 def test_the_baseline_can_be_chosen(tiling, capsys):
     rows = records(Report.of(tiling, "data.grid=3"))
     assert [row["psnr_delta"] for row in rows] == pytest.approx([1.1, 1.15, None])

@@ -17,6 +17,7 @@ from splatlab.schedule import Schedule
 from tests.data.captures import noise, write_colmap
 from tests.run.launched import first_steps
 from tests.run.runs import At, arguments, assert_same_model, metrics_of, resume, run, wandb_runs
+from tests.run.test_nerf import TINY
 
 # Those that a CPU runs, and those that it skips.
 JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (2, 0)}
@@ -85,6 +86,7 @@ def test_jobs_get_numbered_folders(key, launched, tmp_path):
     ("argv", "message"),
     [
         (["+sweeps=tiling"], "add -m"),
+        (["-m", "+sweeps=tiling", "--cfg"], "--cfg prints the config of one run"),
         (["-m", "+sweeps=tilling"], "There is no sweeps=tilling. Choose from"),
         (["-m", "seed=0,1", f"out={__file__}/below"], "Cannot write"),
         (["-m", "data.grid=1,0"], "data.grid must be"),
@@ -203,6 +205,25 @@ def test_a_warm_up_takes_steps_once_and_leaves_nothing(scene, tmp_path, monkeypa
     for _ in range(2):
         warm_up.warm_up(compose(arguments(scene, tmp_path, "logger=wandb")))
     assert calls == ["stepped"] and not list(tmp_path.iterdir())
+
+
+def test_a_warm_up_has_the_jobs_profiler_and_ray_source(scene, tmp_path, monkeypatch):
+    def watched(config, callbacks):
+        note = At(6, lambda module: seen.append((config.profile, module.data.rays.source.name)))
+        train(config, callbacks=[note, *callbacks])
+
+    seen = []
+    monkeypatch.setattr(warm_up, "train", watched)
+    monkeypatch.setattr(warm_up, "_warm", set())
+    warm_up.warm_up(compose(arguments(scene, tmp_path, *TINY, "profile=true")))
+    assert seen == [(True, "resident")]
+
+
+def test_a_sweep_names_the_settings_that_none_of_its_jobs_uses(launched, capsys):
+    assert main(["train", "-m", "model=splat,nerf", "data.grid=2"]) == 0
+    assert "does not use" not in "".join(capsys.readouterr())
+    assert main(["train", "-m", "model=nerf", "data.grid=2"]) == 0
+    assert "".join(capsys.readouterr()).count("model=nerf does not use data.grid.") == 1
 
 
 @pytest.mark.gpu
