@@ -84,7 +84,12 @@ class RadianceField(DensityField):
 
     def forward(self, positions: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
         """Colours `[N, 3]` and densities `[N]`, given each sample's encoded direction."""
-        count, features = positions.shape[0], self._features(positions)
+        count, limit = positions.shape[0], _POINTS_AT_ONCE[positions.device.type]
+        if count > limit and not torch.is_grad_enabled():
+            parts = map(self.forward, positions.split(limit), views.split(limit))
+            colors, densities = zip(*parts, strict=True)
+            return torch.cat(colors), torch.cat(densities)
+        features = self._features(positions)
         logits = self.color(torch.cat([_padded(views), features], 1))
         return logits[:count, :3].float().sigmoid(), _density(features, count)
 

@@ -31,6 +31,18 @@ def test_contraction_keeps_the_box_linear_and_all_space_inside():
     torch.testing.assert_close(contract(points), wanted)
 
 
+def test_without_gradients_many_points_go_in_parts():
+    field, positions = RadianceField(SMALL, False, PLAIN), torch.randn(2**15 + 8, 3)
+    torch.nn.init.normal_(field.table)
+    views = field.encode_directions(F.normalize(positions))
+    whole, sizes = field(positions, views), []
+    field.color.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    with torch.no_grad():
+        torch.testing.assert_close(field(positions, views), whole)
+        torch.testing.assert_close(field.density(positions), whole[1])
+    assert sizes == [2**15, 8]
+
+
 def test_half_precision_with_our_kernels_is_close_to_float_with_the_twin(kernel_device):
     results = []
     for numerics in (PLAIN, Numerics(torch.float16, use_kernels=True)):
