@@ -28,5 +28,6 @@ def reopen(path: str | Path, overrides: Sequence[str] = ()) -> Trained:
     if not any(override.startswith("kernels") for override in overrides):
         config.kernels = KernelConfig()
     config.model = replace(config.model, losses={}, half_sh_moments=False, visible_only=False)
-    config.strategy = replace(config.strategy, max_gaussians=None)  # or that many are reserved
+    # Rows would be reserved up to either cap.
+    config.strategy = replace(config.strategy, max_gaussians=None, max_per_pixel=None)
     return Trained(config, Checkpoint.read(saved.checkpoint), saved.folder)

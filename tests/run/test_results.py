@@ -47,6 +47,11 @@ def frames(out, photo_id):
     return [image.permute(2, 0, 1)[None] for image in (view.rendered, view.photo)]
 
 
+def test_a_reopened_run_reserves_no_rows_to_grow_into(scene, tmp_path):
+    metrics = run(scene, tmp_path, "strategy.max_per_pixel=1")
+    assert module_of(tmp_path).model.state.capacity == metrics["num_gaussians"]
+
+
 def test_eval_repeats_the_runs_scores_for_each_view(trained, capsys):
     assert main(["eval", str(trained), "trainer.accelerator=cpu", "data.grid=2"]) == 0
     result, metrics = json.loads((trained / "eval.json").read_text()), metrics_of(trained)
