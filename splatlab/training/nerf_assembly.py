@@ -19,7 +19,7 @@ from splatlab.training.kernels import NerfKernels, Op
 from splatlab.training.nerf_model import NerfModel
 from splatlab.training.ray_corrections import RayGrids, RayPoses
 from splatlab.training.scaled_adam import Group, ScaledAdam
-from splatlab.training.splat_config import Background, SplatConfig
+from splatlab.training.splat_config import SplatConfig
 
 
 def assemble_nerf(
@@ -63,7 +63,7 @@ def assemble_nerf(
         photos,
         config,
         fields,
-        [_background(shared.background, scene) for scene in scenes],
+        [shared.background.settled(scene.has_alpha) for scene in scenes],
         shared.depth_weight,
         grids,
         poses,
@@ -82,9 +82,3 @@ def _field(
     if marching is Marching.auto:
         marching = Marching.occupancy if box.bounded else Marching.proposal
     return SceneField(config, box, marching, numerics, device)
-
-
-def _background(chosen: Background, scene: Scene) -> Background:
-    if chosen is not Background.auto:
-        return chosen
-    return Background.random if scene.has_alpha else Background.black

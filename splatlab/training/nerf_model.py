@@ -66,7 +66,7 @@ class NerfModel:
         )
 
     def evaluation_background(self, scene: int) -> Color:
-        return (0.0, 0.0, 0.0) if self.backgrounds[scene] is Background.black else (1.0, 1.0, 1.0)
+        return self.backgrounds[scene].evaluation_color
 
     def update(self, batches: Sequence[RayBatch]) -> Tensor:
         """One optimizer step on a batch for each scene. Returns the terms of `loss_names`."""

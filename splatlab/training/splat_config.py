@@ -7,6 +7,7 @@ from enum import Enum
 from splatlab.bilagrid.correction import GridConfig
 from splatlab.errors import require
 from splatlab.geometry.sh import MAX_DEGREE
+from splatlab.ops.photometric import Color
 from splatlab.poses import PoseConfig
 
 
@@ -15,6 +16,16 @@ class Background(Enum):
     black = "black"
     white = "white"
     random = "random"  # a colour for each view in training, and white in evaluation
+
+    def settled(self, has_alpha: bool) -> "Background":
+        if self is not Background.auto:
+            return self
+        return Background.random if has_alpha else Background.black
+
+    @property
+    def evaluation_color(self) -> Color:
+        """Of one that is settled."""
+        return (0.0, 0.0, 0.0) if self is Background.black else (1.0, 1.0, 1.0)
 
 
 @dataclass

@@ -53,9 +53,7 @@ class SplatModel:
         self._train_index = {photo: index for index, photo in enumerate(self.scene.train_ids)}
         cam_to_world = np.stack([photo.camera.cam_to_world for photo in self.scene.photos])
         self._given_poses = Poses.from_cam_to_world(cam_to_world, like=means)
-        self._background = self.config.background
-        if self._background is Background.auto:
-            self._background = Background.random if self.scene.has_alpha else Background.black
+        self._background = self.config.background.settled(self.scene.has_alpha)
 
     @property
     def loss_names(self) -> tuple[str, ...]:
@@ -70,7 +68,7 @@ class SplatModel:
 
     @property
     def evaluation_background(self) -> Color:
-        return (0.0, 0.0, 0.0) if self._background is Background.black else (1.0, 1.0, 1.0)
+        return self._background.evaluation_color
 
     def update(self, views: Sequence[View], batch: float) -> Tensor:
         """One optimizer step. Returns the weighted terms of `loss_names`, without waiting for them.
