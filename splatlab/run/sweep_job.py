@@ -112,8 +112,5 @@ def _going_on(config: RunConfig, folder: RunFolder) -> RunConfig:
 
 
 def _needs_gpu(config: RunConfig) -> bool:
-    try:
-        config.kernels.resolve(on_gpu=False)
-    except SplatlabError as error:
-        return "needs a CUDA GPU" in str(error)
-    return any(getattr(config.model, name, False) for name in ("half_sh_moments", "visible_only"))
+    fused_options = config.model.half_sh_moments or config.model.visible_only
+    return fused_options or config.kernels.gpu_only_setting() is not None

@@ -93,16 +93,22 @@ class KernelConfig:
         op = Op.cuda if on_gpu and self.preset is not Preset.stock else Op.torch
         return NerfKernels(self.hash_grid or op, self.bilagrid or op)
 
-    def _check_device(self, on_gpu: bool) -> None:
+    def gpu_only_setting(self) -> str | None:
+        """The first that needs a GPU, as an override."""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
                 key = "kernels" if field.name == "preset" else f"kernels.{field.name}"
-                require(
-                    on_gpu,
-                    f"{key}={value.name} needs a CUDA GPU, and this run is on the CPU. "
-                    "`splatlab doctor` says what is missing.",
-                )
+                return f"{key}={value.name}"
+        return None
+
+    def _check_device(self, on_gpu: bool) -> None:
+        setting = self.gpu_only_setting()
+        require(
+            on_gpu or setting is None,
+            f"{setting} needs a CUDA GPU, and this run is on the CPU. "
+            "`splatlab doctor` says what is missing.",
+        )
 
     def _step(self, ours: bool, packed: bool, parameter_losses: bool) -> Step:
         stock_only = {
