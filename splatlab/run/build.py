@@ -27,7 +27,7 @@ from splatlab.training.assembly import assemble
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.data_module import TileDataModule
 from splatlab.training.memory import MemoryPlan, claim_budget
-from splatlab.training.splat_run import SplatRunModule
+from splatlab.training.splat_module import SplatModule
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def build_module(
     device: torch.device,
     checkpoint: Checkpoint | None = None,
     gaussians: Gaussians | None = None,  # to start from, in the training frame
-) -> SplatRunModule:
+) -> SplatModule:
     require(config.model.kind is ModelKind.splat, "This needs splats, and not model=nerf.")
     data, on_gpu = config.data, device.type == "cuda"
     config.kernels.resolve(on_gpu, config.model.packed)  # refuse before the scene loads
@@ -146,7 +146,7 @@ def build_module(
         if auto_grid and not views.can_regrid:  # its samples depend on the grid
             views.grid, auto_grid = checkpoint.totals["grid"], False
     memory = None if budget is None else MemoryPlan.estimate(model, data.batch_size, budget)
-    return SplatRunModule(model, views, memory, auto_grid)
+    return SplatModule(model, views, memory, auto_grid)
 
 
 def _extra_losses(model: ModelConfig) -> list[ImageLoss | ParameterLoss]:

@@ -13,9 +13,8 @@ from splatlab.training.kernels import NerfKernels
 from splatlab.training.nerf_evaluation import evaluate_field
 from splatlab.training.nerf_model import NerfModel
 from splatlab.training.ray_data_module import RayDataModule
-from splatlab.training.run_module import RunModule
+from splatlab.training.run_module import RunModule, StepRecord
 from splatlab.training.scoring import refined_cameras
-from splatlab.training.splat_module import StepRecord
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
@@ -32,19 +31,12 @@ class NerfModule(RunModule):
         photos_by_scene: Mapping[str, range],
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.model, self.data, self.last_step = model, data, None
+        self.model, self.data = model, data
         self._kernels, self._photos_by_scene = kernels, photos_by_scene
-
-    def configure_optimizers(self) -> Any:
-        return None
 
     def training_step(self, batches: list[RayBatch], batch_index: int) -> None:
         step = self.model.steps_done
         self.last_step = StepRecord(step, (), self.model.update(batches))
-
-    def validation_step(self, view: View, batch_index: int) -> Any:
-        return self.evaluate(view)
 
     def load_photos(self) -> None:
         if self.model.steps_done < self.model.schedule.max_steps:

@@ -2,18 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from lightning import LightningModule
+from torch import Tensor
 
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.geometry.camera import Camera
 from splatlab.schedule import Schedule
 from splatlab.training.evaluation import EvaluatedView
-from splatlab.training.splat_module import StepRecord
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int  # counts from 0
+    photo_ids: tuple[int, ...]
+    losses: Tensor  # the terms of `Model.loss_names`, on the device: reading them waits
 
 
 class Model(Protocol):
@@ -39,14 +47,22 @@ class Data(Protocol):
 
 
 class RunModule(LightningModule, ABC):
-    """Its `training_step` is one update, which it counts in `model` and leaves in `last_step`.
-
-    Its `validation_step` returns what `evaluate` does.
-    """
+    """Its `training_step` is one update, which it counts in `model` and leaves in `last_step`."""
 
     model: Model
     data: Data
-    last_step: StepRecord | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False  # the model steps itself
+        self.last_step: StepRecord | None = None
+
+    def configure_optimizers(self) -> Any:
+        return None
+
+    def validation_step(self, view: View, batch_index: int) -> Any:
+        """Callbacks receive the `EvaluatedView` as the step's output."""
+        return self.evaluate(view)
 
     @abstractmethod
     def load_photos(self) -> None:

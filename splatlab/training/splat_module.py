@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from lightning import LightningModule
-from torch import Tensor
 
 from splatlab.data.tiles import View, largest_grid
 from splatlab.errors import SplatlabError
+from splatlab.geometry.camera import Camera
+from splatlab.splats.formats import write_ply
 from splatlab.training.data_module import Batch, TileDataModule
 from splatlab.training.evaluation import EvaluatedView, evaluate_view
 from splatlab.training.memory import MemoryPlan
+from splatlab.training.run_module import RunModule, StepRecord
+from splatlab.training.scoring import refined_cameras
 from splatlab.training.splat_model import SplatModel
 
 log = logging.getLogger(__name__)
@@ -23,15 +25,9 @@ T = TypeVar("T")
 _FINEST_USEFUL_GRID = 64
 
 
-@dataclass(frozen=True)
-class StepRecord:
-    step: int  # counts from 0
-    photo_ids: tuple[int, ...]
-    losses: Tensor  # the terms of `SplatModel.loss_names`, on the device: reading them waits
-
-
-class SplatModule(LightningModule):
-    """One batch is one update. The model counts the steps, since no torch optimizer runs."""
+class SplatModule(RunModule):
+    model: SplatModel
+    data: TileDataModule
 
     def __init__(
         self,
@@ -41,10 +37,8 @@ class SplatModule(LightningModule):
         auto_grid: bool = False,
     ) -> None:
         super().__init__()
-        self.automatic_optimization = False
         self.model, self.data, self.memory = model, data, memory
         self.auto_grid = auto_grid
-        self.last_step: StepRecord | None = None
         cameras = (photo.camera for photo in data.scene.photos)
         self._largest_camera = max(cameras, key=lambda camera: camera.frame.area)
 
@@ -56,9 +50,6 @@ class SplatModule(LightningModule):
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
 
-    def configure_optimizers(self) -> Any:
-        return None
-
     def training_step(self, batch: Batch, batch_index: int) -> None:
         losses = self._within_memory(partial(self.model.update, batch=batch.size), batch.views)
         self.model.finish_step(batch.views)
@@ -66,12 +57,44 @@ class SplatModule(LightningModule):
         if self.data.can_regrid:
             self._fit_grid()
 
-    def validation_step(self, view: View, batch_index: int) -> Any:
-        """Callbacks receive the `EvaluatedView` as the step's output."""
-        return self.evaluate(view)
-
     def evaluate(self, view: View) -> EvaluatedView:
         return self._within_memory(lambda views: evaluate_view(self.model, views[0]), [view])
+
+    def load_photos(self) -> None:
+        self.data.cache.warm()
+
+    def is_finite(self) -> bool:
+        return all(values.isfinite().all() for values in self.model.state.params)
+
+    @property
+    def corrects_colors(self) -> bool:
+        return self.model.grids is not None
+
+    def refined_cameras(self) -> list[Camera] | None:
+        if self.model.refiner is None:
+            return None
+        return refined_cameras(self.model.scene, self.model.refiner.cam_to_world())
+
+    def settings(self) -> dict[str, str]:
+        grid = self.data.grid
+        return {"grid": f"{grid}×{grid} tiles" + (", auto" if self.auto_grid else "")}
+
+    def kernels(self) -> dict[str, str]:
+        config = self.model.config
+        return self.model.kernels.in_use(config.bilagrid, config.pose_opt)
+
+    def curves(self) -> dict[str, float]:
+        return {"num_gaussians": self.model.state.count, "grid": self.data.grid}
+
+    def progress(self) -> str:
+        return f"{self.model.state.count:,} splats"
+
+    def summary(self) -> dict[str, Any]:
+        return {**self.curves(), "sh_degree": self.model.sh_degree}
+
+    def write_splats(self, path: Path) -> None:
+        model = self.model
+        write_ply(path, model.state.params, model.scene.frame, antialiased=model.config.antialiased)
 
     def _fit_grid(self) -> None:
         if self.auto_grid and self.memory is not None:

@@ -5,8 +5,7 @@ from collections import Counter
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError
-from splatlab.training.run_module import Model
-from splatlab.training.splat_module import StepRecord
+from splatlab.training.run_module import Model, StepRecord
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from tqdm import tqdm
 
 from splatlab.training.callbacks.loss_guard import LossGuard
 from splatlab.training.meters import Meters
-from splatlab.training.run_module import RunModule
-from splatlab.training.splat_module import StepRecord
+from splatlab.training.run_module import RunModule, StepRecord
 from splatlab.training.trackers import Tracker
 
 
