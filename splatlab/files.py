@@ -8,6 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
+from splatlab.errors import SplatlabError
+
 
 def resource_dir(name: str) -> Path:
     """`conf`, `csrc` or `sweeps`: inside the package in a wheel, beside it in a checkout."""
@@ -37,3 +39,11 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SplatlabError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -29,7 +29,7 @@ from splatlab.config.convert import (
     variant_class,
 )
 from splatlab.config.idle import warn_of_idle_settings
-from splatlab.config.overrides import parse, with_literal_paths
+from splatlab.config.overrides import asks_for_several_runs, parse, with_literal_paths
 from splatlab.config.saved import check_compatible, repeated_config, saved_config
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
@@ -55,7 +55,7 @@ def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Ru
     overrides = with_literal_paths(overrides)
     for override in parse(overrides):
         require(
-            override.key_or_group != "sweeps" and not override.is_sweep_override(),
+            not asks_for_several_runs(override),
             f"{override.input_line} asks for several runs: add -m.",
         )
     config = Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN)

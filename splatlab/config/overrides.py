@@ -40,5 +40,9 @@ def with_literal_paths(overrides: Sequence[str], multirun: bool = False) -> list
     return result
 
 
+def asks_for_several_runs(override: Override) -> bool:
+    return override.key_or_group == "sweeps" or override.is_sweep_override()
+
+
 def quoted(text: str) -> str:
     return QuotedString(escaped(text), Quote.single).with_quotes()

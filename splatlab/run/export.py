@@ -13,13 +13,13 @@ from splatlab.data.finder import stem
 from splatlab.data.lens import COLMAP_MODELS, Lens
 from splatlab.data.scene import Photo
 from splatlab.errors import SplatlabError
+from splatlab.files import writing
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
 from splatlab.poses import PoseRefiner
 from splatlab.run.build import open_scene
 from splatlab.run.reopen import Trained, reopen
 from splatlab.splats.formats import write_ply, write_splat, write_spz
-from splatlab.training.run_folder import writing
 from splatlab.training.scoring import refined_cameras
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from typing import Any
 from filelock import FileLock
 
 from splatlab.errors import SplatlabError
-from splatlab.training.run_folder import RunFolder, write_json, writing
+from splatlab.files import writing
+from splatlab.training.run_folder import RunFolder, write_json
 
 NAME = "job.json"
 

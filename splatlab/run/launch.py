@@ -18,15 +18,16 @@ from omegaconf import DictConfig, OmegaConf
 from splatlab.config.convert import explained, to_yaml
 from splatlab.config.idle import warn_of_idle_settings
 from splatlab.config.loader import PRIMARY, Loader, compose
-from splatlab.config.overrides import parse, quoted, with_literal_paths
+from splatlab.config.overrides import asks_for_several_runs, parse, quoted, with_literal_paths
 from splatlab.data.readers.detect import scene_root
 from splatlab.errors import SplatlabError, require
+from splatlab.files import writing
 from splatlab.run import sweep_job
 from splatlab.run.gpu_slots import visible_gpus
 from splatlab.run.job_record import JobRecord, place
 from splatlab.run.sweep_job import Task, is_finished
 from splatlab.run.sweep_plan import Job, grid_jobs, task_overrides
-from splatlab.training.run_folder import RunFolder, write_file, writing
+from splatlab.training.run_folder import RunFolder, write_file
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcom
 def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
     for override in parse(with_literal_paths(overrides)):
         require(
-            override.key_or_group != "sweeps" and not override.is_sweep_override(),
+            not asks_for_several_runs(override),
             f"--cfg prints the config of one run, and {override.input_line} asks for several.",
         )
     return to_yaml(compose(overrides, config_dir))

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
-from splatlab.files import replacing
+from splatlab.files import replacing, writing
 
 
 @dataclass(frozen=True)
@@ -187,14 +187,6 @@ class SavedRun:
             raise SplatlabError(f"{path} holds no run: it has no {folder.config.name}.{hint}")
         require(not folder.metrics.exists(), f"{path} holds a finished run without a checkpoint.")
         return cls(None, folder)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SplatlabError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write_file(path: Path, content: str | bytes) -> None:

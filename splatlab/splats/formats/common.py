@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatlab.errors import SplatlabError
-from splatlab.files import replacing
+from splatlab.files import replacing, writing
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.placement import Placement, save_placement
 from splatlab.splats.gaussians import Gaussians
@@ -24,14 +23,12 @@ log = logging.getLogger(__name__)
 @contextmanager
 def creating(path: Path, placement: Placement) -> Iterator[BinaryIO]:
     """A file that replaces `path`, and its placement record, once it is complete."""
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             with scratch.open("wb") as file:
                 yield file
             save_placement(path, placement)
-    except OSError as error:
-        raise SplatlabError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def stored_chunks(

@@ -11,10 +11,9 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from splatlab.errors import require
-from splatlab.files import replacing
+from splatlab.files import replacing, writing
 from splatlab.ops.stages import StageRecorder
 from splatlab.training.meters import Meters
-from splatlab.training.run_folder import writing
 from splatlab.training.run_module import RunModule
 
 # Multiples of the ray feeder's block and of the periods at which a model does extra work.
