@@ -1,0 +1,1 @@
+"""Splats and cameras in a browser, on viser."""
