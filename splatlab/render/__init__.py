@@ -1,0 +1,1 @@
+"""`splatlab render`: stills and videos of a trained run."""
