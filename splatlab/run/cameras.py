@@ -1,0 +1,21 @@
+"""The cameras that a run's splats were fitted to."""
+
+import numpy as np
+import torch
+
+from splatlab.data.scene import Scene
+from splatlab.geometry.camera import Camera
+from splatlab.poses import PoseRefiner
+from splatlab.run.reopen import Trained
+from splatlab.training.scoring import refined_cameras
+
+
+def trained_cameras(run: Trained, scene: Scene) -> list[Camera]:
+    """Of each photo, in the training frame: refined if the run refined them, else as given."""
+    cameras = [photo.camera for photo in scene.photos]
+    if not run.config.model.pose_opt:
+        return cameras
+    given = torch.from_numpy(np.stack([cameras[i].cam_to_world for i in scene.train_ids]))
+    refiner = PoseRefiner(given, run.config.model.poses, use_cuda=False)
+    refiner.load_state_dict(run.checkpoint.model["poses"])
+    return refined_cameras(scene, refiner.cam_to_world())
