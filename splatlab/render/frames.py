@@ -15,7 +15,7 @@ from splatlab.ops.screen import Channels, Rendering
 from splatlab.splats.backend import Backend
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import Rasterizer, torch_rasterizer
-from splatlab.training.assembly import _RASTERIZERS, _backend
+from splatlab.training.assembly import RASTERIZERS, make_backend
 from splatlab.training.kernels import KernelConfig
 from splatlab.training.splat_config import SplatConfig
 
@@ -65,8 +65,8 @@ class SplatRenderer:
         kernels = kernel_config.resolve(device.type == "cuda")
         return cls(
             gaussians.map(lambda value: value.to(device).contiguous()),
-            _backend(config, kernels, ()),
-            _RASTERIZERS[kernels.binning, kernels.raster],
+            make_backend(config, kernels, ()),
+            RASTERIZERS[kernels.binning, kernels.raster],
             background,
         )
 

@@ -31,7 +31,7 @@ from splatlab.training.splat_model import SplatModel
 
 log = logging.getLogger(__name__)
 
-_RASTERIZERS: dict[tuple[Raster, Raster], rasterizers.Rasterizer] = {
+RASTERIZERS: dict[tuple[Raster, Raster], rasterizers.Rasterizer] = {
     (Raster.torch, Raster.torch): rasterizers.torch_rasterizer,
     (Raster.gsplat, Raster.gsplat): rasterizers.gsplat_rasterizer,
     (Raster.cuda, Raster.gsplat): rasterizers.binned_gsplat_rasterizer,
@@ -52,7 +52,7 @@ def assemble(
 ) -> SplatModel:
     parameter_losses = [loss for loss in extra_losses if not isinstance(loss, ImageLoss)]
     kernels = kernel_config.resolve(device.type == "cuda", config.packed, bool(parameter_losses))
-    backend = _backend(config, kernels, parameter_losses)
+    backend = make_backend(config, kernels, parameter_losses)
     if device.type == "cuda" and (kernels.step is Step.stock or kernels.raster is Raster.gsplat):
         load_gsplat()  # fail, or build, before the first step
 
@@ -77,7 +77,7 @@ def assemble(
     losses += [loss for loss in extra_losses if isinstance(loss, ImageLoss)]
     step = TiledStep(
         backend,
-        _RASTERIZERS[kernels.binning, kernels.raster],
+        RASTERIZERS[kernels.binning, kernels.raster],
         losses,
         correct=grids.apply if grids else None,
         absgrad=strategy.uses_absgrad,
@@ -86,7 +86,7 @@ def assemble(
     return SplatModel(scene, config, kernels, state, step, strategy, grids, refiner, schedule, seed)
 
 
-def _backend(
+def make_backend(
     config: SplatConfig, kernels: Kernels, parameter_losses: Sequence[ParameterLoss]
 ) -> Backend:
     if kernels.step is Step.fused:
