@@ -25,7 +25,8 @@ from splatlab.files import replacing
 # To add an op, list a function that takes a `Setting` and yields each `Case`.
 SUITES = [slice_cases, total_variation_cases, view_direction_cases, photometric_cases]
 
-_SECONDS_A_ROW, _QUICK_SECONDS_A_ROW = 0.15, 0.03
+_SECONDS_A_ROW, _QUICK_SECONDS_A_ROW = 0.3, 0.03
+_TURNS = 15
 _MOST_PROFILED = 20
 
 _Plan = Sequence[tuple[Case, list[Row]]]
@@ -88,11 +89,19 @@ def _matches(name: str, only: str) -> bool:
 
 
 def _time_wall(plan: _Plan, device: torch.device, seconds: float) -> None:
+    """A case's variants take turns, since the host's pace drifts by more than they differ."""
     for case, rows in plan:
-        for row, step in _steps(case, rows, device):
-            with _noting_failure([row]):
-                row.peak_bytes = timing.peak_bytes(step, device)  # also compiles and warms up
-                row.wall = timing.wall_time(step, device, seconds)
+        steps = [(row, step, list[float]()) for row, step in _steps(case, rows, device)]
+        for turn in range(1, _TURNS + 1):
+            for row, step, samples in steps:
+                is_ahead = sum(samples) > 1e3 * seconds * turn / _TURNS
+                if row.error or is_ahead:
+                    continue
+                with _noting_failure([row]):
+                    if turn == 1:
+                        row.peak_bytes = timing.peak_bytes(step, device)  # also compiles
+                    samples += timing.wall_times(step, device, seconds / _TURNS)
+                    row.wall = timing.Spread.of(samples)
 
 
 def _time_kernels(plan: _Plan, device: torch.device, seconds: float) -> None:

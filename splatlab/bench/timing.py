@@ -13,7 +13,6 @@ from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], object]
 
-_MOST_REPEATS = 100
 _MARK = "spin_kernel"  # what `torch.cuda._sleep` launches, and no op does
 
 
@@ -39,16 +38,17 @@ class Activity(NamedTuple):
     milliseconds: float
 
 
-def wall_time(step: Step, device: torch.device, seconds: float) -> Spread:
-    """From an idle device to an idle device; for about `seconds`, and at least once."""
+def wall_times(step: Step, device: torch.device, seconds: float) -> list[float]:
+    """Milliseconds from an idle device to an idle one; for about `seconds`, and at least once."""
     samples: list[float] = []
     wait(device)
-    while len(samples) < _MOST_REPEATS and sum(samples) < 1e3 * seconds:
+    end = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < end:
         start = time.perf_counter()
         step()
         wait(device)
         samples.append(1e3 * (time.perf_counter() - start))
-    return Spread.of(samples)
+    return samples
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:
@@ -67,8 +67,8 @@ def copy_rate(device: torch.device) -> float:
     size, copies = (2**29, 8) if device.type == "cuda" else (2**26, 1)
     source, target = torch.ones(2, size // 4, device=device)
     target.copy_(source)  # warms up
-    timing = wall_time(lambda: [target.copy_(source) for _ in range(copies)], device, 0.05)
-    return 2 * size * copies / timing.median
+    times = wall_times(lambda: [target.copy_(source) for _ in range(copies)], device, 0.05)
+    return 2 * size * copies / Spread.of(times).median
 
 
 class KernelRecorder:
