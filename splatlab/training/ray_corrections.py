@@ -43,10 +43,10 @@ class RayGrids(nn.Module):
 
     @torch.no_grad()
     def recenter(self, photos_of_scene: Sequence[range]) -> None:
-        """Hold each scene's mean correction at identity, or its field would take on a tint."""
+        """Hold each scene's mean grid at identity, or its field would take on what they share."""
         for photos in photos_of_scene:
             grids = self.grids[photos.start : photos.stop]
-            grids -= grids.mean((0, 2, 3, 4), keepdim=True) - self.identity
+            grids -= grids.mean(0, keepdim=True) - self.identity
 
 
 class RayPoses(nn.Module):

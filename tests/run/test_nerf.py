@@ -81,9 +81,9 @@ def test_the_corrections_undo_the_demos_flaws(tmp_path, accelerator):
     assert after.rotation_degrees < 0.8 * before.rotation_degrees
     assert metrics["psnr_pose_aligned"] > metrics["psnr"]
 
-    means = model.grids.grids.detach().mean((2, 3, 4)).view(-1, 3, 4).cpu()
-    torch.testing.assert_close(means.mean(0), torch.eye(3, 4))
-    gains = means.sum((1, 2))
+    grids = model.grids.grids.detach().cpu().flatten(2)
+    torch.testing.assert_close(grids.mean(0), torch.eye(3, 4).view(12, 1).expand_as(grids[0]))
+    gains = grids.mean(2).sum(1)
     brightness = [model.photos.decode(i)["rgba"].bitwise_and(255).float().mean() for i in range(28)]
     assert np.corrcoef(gains, brightness)[0, 1] > 0.8
 
