@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_TOLERANCE = 1e-5
+
 
 @dataclass(frozen=True, eq=False)
 class WorldFrame:
@@ -17,3 +19,8 @@ class WorldFrame:
 
     def to_input(self, points: np.ndarray) -> np.ndarray:
         return np.asarray(points, np.float64) / self.scale + self.origin
+
+    def matches(self, other: "WorldFrame") -> bool:
+        """Whether they differ by no more than writing a scene's cameras as text would make them."""
+        shift = np.abs(self.to_training(other.origin)).max()
+        return bool(shift < _TOLERANCE and abs(other.scale / self.scale - 1) < _TOLERANCE)

@@ -1,10 +1,10 @@
 """Each scene's field with the corrections, and how one batch updates them. No Lightning here."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from splatlab.data.rays.error_map import ErrorMap
 from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.data.scene import Scene
 from splatlab.errors import require
+from splatlab.geometry.frame import WorldFrame
 from splatlab.nerf import losses
 from splatlab.nerf.config import NerfConfig
 from splatlab.nerf.marcher import Marched
@@ -142,12 +143,9 @@ class NerfModel:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for scene, now, then in zip(
-            self.photos.scenes, self._frames(), saved["frames"], strict=True
-        ):
-            shift = math.dist(now[:3], then[:3]) * now[3]
+        for scene, (*origin, scale) in zip(self.photos.scenes, saved["frames"], strict=True):
             require(
-                shift < 1e-5 and abs(now[3] / then[3] - 1) < 1e-5,
+                WorldFrame(np.array(origin), scale).matches(scene.frame),
                 f"{scene.reconstruction} is not the scene that the run was trained on: its cameras "
                 "stand elsewhere.",
             )
