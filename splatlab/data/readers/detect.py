@@ -2,8 +2,10 @@
 
 import logging
 import os
+import shlex
 from pathlib import Path
 
+from splatlab.data.finder import stem
 from splatlab.data.messages import listing
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import Capture
@@ -12,6 +14,8 @@ from splatlab.data.readers.transforms import read_transforms
 from splatlab.errors import SplatlabError
 
 log = logging.getLogger(__name__)
+
+VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp")
 
 _EXPORT_HINTS = {
     (".xml", ".psx", ".psz"): "From Metashape, use File > Export > Export Cameras, as Colmap.",
@@ -25,6 +29,8 @@ def read_capture(path: Path, choice: str | None = None) -> Capture:
     if not path.exists():
         raise SplatlabError(f"data.path: {path} does not exist.")
     if path.is_file():
+        if path.suffix.lower() in VIDEOS:
+            raise SplatlabError(f"data.path: {path} is a video. {_sfm_hint(path)}")
         if path.suffix.lower() != ".json":
             raise SplatlabError(f"data.path: {path} is neither a folder nor a JSON file.")
         return _read_json(path)
@@ -117,7 +123,22 @@ def _no_scene(path: Path, files: dict[str, Path]) -> SplatlabError:
     patterns = ("*/transforms*.json", "*/cameras.*", "*/*/cameras.*", "*/*/*/cameras.*")
     if nearby := sorted(str(f.relative_to(path)) for p in patterns for f in path.glob(p)):
         hints.append(f"Check data.path, or set data.reconstruction: there is {listing(nearby)}.")
+    elif footage := _footage(path):
+        hints.append(_sfm_hint(footage))
     return SplatlabError(
         f"{path} holds no transforms.json, and no COLMAP model (cameras and images, .bin or .txt) "
         f"in itself, sparse, sparse/0 or colmap/sparse/0. {' '.join(hints)}".rstrip()
     )
+
+
+def _footage(folder: Path) -> Path | None:
+    """`folder` if there are photos near its top, or else a video in it."""
+    files = (file for pattern in ("*", "*/*", "*/*/*") for file in folder.glob(pattern))
+    if any(stem(file.name) != file.name for file in files):
+        return folder
+    return min((file for file in folder.iterdir() if file.suffix.lower() in VIDEOS), default=None)
+
+
+def _sfm_hint(footage: Path) -> str:
+    command = f"splatlab sfm {shlex.quote(str(footage))} SCENE"
+    return f"To find the camera poses, run `{command}`, then train with data.path=SCENE."

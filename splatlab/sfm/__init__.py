@@ -1,0 +1,1 @@
+"""`splatlab sfm`: camera poses for photos or a video."""
