@@ -49,8 +49,10 @@ def from_splats(gaussians: Gaussians, origin: np.ndarray, up: np.ndarray | None 
     focus = np.median(points, axis=0)
     distances = np.linalg.norm(points - focus, axis=1)
     inner, middle, outer = np.quantile(distances, (0.25, 0.5, 0.9))
-    # An object is seen whole. A subject amid far surroundings is seen from within them.
-    distance = 2.5 * (outer if outer < 4 * inner else inner) or 1.0
+    if outer < 4 * inner:  # an object, to be seen whole
+        focus, distance = np.quantile(points, (0.03, 0.97), axis=0).mean(0), 2.8 * outer
+    else:  # a subject amid far surroundings, to be seen from within them
+        distance = 2.5 * inner or 1.0
     # A reconstruction's origin is among its cameras, unless it was moved to the subject.
     is_centred = bool(np.linalg.norm(origin - focus) < middle)
     if up is None:

@@ -9,7 +9,7 @@ from splatlab.errors import SplatlabError
 from splatlab.viewer import cameras
 from splatlab.viewer.comparison import GRID_COLOR, compare
 from splatlab.viewer.subject import Photos, Subject
-from splatlab.viewer.widgets import Drawn, Text
+from splatlab.viewer.widgets import Drawn, Text, set_value
 
 if TYPE_CHECKING:
     from viser import ClientHandle, SceneClickEvent
@@ -37,14 +37,14 @@ class PhotoPanel:
         client.scene.on_click()(self._note_click)
 
     def choose_none(self) -> None:
-        self._number.value = 0
+        set_value(self._number, 0)
 
     def update(self, subject: Subject, photos: Photos) -> None:
         self._follow_search_and_click(photos)
         number = min(max(self._number.value, 0), len(photos.cameras))
         index = number - 1 if number else None
         if self._drawn.changed("place", index):
-            self._cameras.value = index is None  # a photo's neighbours would block its view
+            set_value(self._cameras, index is None)  # a photo's neighbours would block its view
             if index is not None:
                 cameras.go_to_photo(self._client.camera, photos.cameras[index], subject.bearings)
 
@@ -68,7 +68,7 @@ class PhotoPanel:
             ray = np.array([click.ray_origin, click.ray_direction])
             index = cameras.clicked(photos.cameras, *ray)
         if index is not None:
-            self._number.value = index + 1
+            set_value(self._number, index + 1)
 
     def _draw_cameras(self, subject: Subject, photos: Photos) -> None:
         if not self._cameras.value:

@@ -78,7 +78,8 @@ def _open_run(path: Path, overrides: Sequence[str], up: np.ndarray | None) -> Su
     try:
         scene = open_scene(config.data, torch.device("cpu"), checkpoint)
     except SplatlabError as error:
-        photos, bearings = None, from_splats(gaussians, checkpoint.frame.to_training(0), up)
+        photos, origin = None, checkpoint.frame.to_training(np.zeros(3))
+        bearings = from_splats(gaussians, origin, up)
         notes = (f"No cameras: {error}", *([_GUESSED] if up is None else []))
     else:
         cameras = trained_cameras(run, scene)
@@ -98,7 +99,8 @@ def _open_ply(path: Path, up: np.ndarray | None) -> Subject:
     with path.open("rb") as file:
         config = SplatConfig(antialiased=b"SplatRenderMode: mip" in file.read(4096))
     renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, config)
-    bearings = from_splats(gaussians, frame.to_training(load_placement(path).offset), up)
+    origin = frame.to_training(np.array(load_placement(path).offset))
+    bearings = from_splats(gaussians, origin, up)
     return Subject(str(path), renderer, bearings, notes=(_GUESSED,) if up is None else ())
 
 

@@ -10,7 +10,7 @@ from splatlab.viewer import cameras
 from splatlab.viewer.packing import pack
 from splatlab.viewer.photo_panel import PhotoPanel
 from splatlab.viewer.subject import Subject
-from splatlab.viewer.widgets import Drawn, Text
+from splatlab.viewer.widgets import Drawn, Text, set_value
 
 if TYPE_CHECKING:
     from viser import ClientHandle
@@ -44,7 +44,7 @@ class Tab:
 
     def update(self, subject: Subject) -> None:
         if self._overview.value:
-            self._overview.value = False
+            set_value(self._overview, False)
             cameras.go_to_overview(self._client.camera, subject.bearings)
             if self._photos:
                 self._photos.choose_none()

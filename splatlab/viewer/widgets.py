@@ -2,10 +2,15 @@
 
 import html
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from viser import GuiApi
+
+
+def set_value(control: Any, value: object) -> None:
+    """mypy takes viser's `value` for read-only."""
+    control.value = value
 
 
 class Text:
