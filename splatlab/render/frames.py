@@ -14,9 +14,10 @@ from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Channels, Rendering
 from splatlab.splats.backend import Backend
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.gsplat_build import load_gsplat
 from splatlab.splats.rasterizers import Rasterizer, torch_rasterizer
 from splatlab.training.assembly import RASTERIZERS, make_backend
-from splatlab.training.kernels import KernelConfig
+from splatlab.training.kernels import KernelConfig, Raster
 from splatlab.training.splat_config import SplatConfig
 
 _PIXEL_BYTES = 96
@@ -63,6 +64,8 @@ class SplatRenderer:
         config = SplatConfig(antialiased=config is not None and config.antialiased)
         kernel_config = replace(kernel_config or KernelConfig(), prefer_cuda_raster=True)
         kernels = kernel_config.resolve(device.type == "cuda")
+        if kernels.raster is Raster.gsplat:
+            load_gsplat()
         return cls(
             gaussians.map(lambda value: value.to(device).contiguous()),
             make_backend(config, kernels, ()),

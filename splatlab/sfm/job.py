@@ -68,6 +68,7 @@ def solve(job: Job, folder: Path) -> Solution:
             solver.wait()
         finally:
             solver.kill()
+            solver.wait()
     last_lines = (folder / LOG).read_text(errors="replace").splitlines()[-8:]
     require(
         solver.returncode == 0,

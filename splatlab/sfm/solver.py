@@ -25,7 +25,8 @@ def reconstruct(job: Job, folder: Path, report: Report) -> Solution:
     pycolmap.set_random_seed(0)
     _extract(job, database, partial(report, "Finding features", "photo", len(job.names)))
     with pycolmap.Database.open(database) as opened:
-        ids = [opened.read_image_with_name(name).image_id for name in job.names]
+        by_name = {image.name: image.image_id for image in opened.read_all_images()}
+        ids = [by_name[name] for name in job.names]
         features = [opened.num_keypoints_for_image(image_id) for image_id in ids]
         if job.all_pairs:
             pairs = set(itertools.combinations(range(len(ids)), 2))
@@ -106,7 +107,7 @@ def _solution(job: Job, models: list[pycolmap.Reconstruction], features: list[in
     placed, photo_ids = {}, {name: index for index, name in enumerate(job.names)}
     for image in map(best.image, best.reg_image_ids()):
         pose = np.vstack([image.cam_from_world().inverse().matrix(), (0, 0, 0, 1)])
-        placed[photo_ids[image.name]] = Placed(pose, image.camera.params.tolist())
+        placed[photo_ids[image.name]] = Placed(pose, best.camera(image.camera_id).params.tolist())
     points = list(best.points3D.values())
     further = (len({*model.reg_image_ids()} - {*best.reg_image_ids()}) for model in others)
     return Solution(
