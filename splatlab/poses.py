@@ -80,6 +80,10 @@ class PoseRefiner:
         lr = config.lr * lr_scale * config.final_lr_fraction**progress
         self._update(self._bases, self._state, photo_ids, grads, skip, lr, config.weight_decay)
 
+    def order_dependent(self) -> list[Tensor]:
+        """The state that follows from a gradient which atomics have summed over the splats."""
+        return [self._state.deltas, self._state.moment1, self._state.moment2]
+
     def state_dict(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self._state._asdict().items()}
 

@@ -106,12 +106,16 @@ class GridCorrection:
                 f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
             )
         photo = self._photo_ids[slot]
-        if self.config.update is GridUpdate.all:
-            d_grid = self._gradients[0][photo : photo + 1]
-        else:
-            d_grid = self._gradients[photo]
         window = Window(width, height, box.x0, box.y0)
-        return self._slice(self.grids[photo : photo + 1], d_grid, rgb, window)
+        return self._slice(self.grids[photo : photo + 1], self._own_gradient(photo), rgb, window)
+
+    def image_gradients(self) -> list[Tensor]:
+        """What the pullbacks have added to, `[1, 12, L, H, W]` for each of the step's photos."""
+        return [self._own_gradient(photo) for photo in sorted(set(self._photo_ids))]
+
+    def order_dependent(self) -> list[Tensor]:
+        """The state that `update` sums with atomics, where one launch steps several grids."""
+        return [self._state.drift] if self.config.update is GridUpdate.all else []
 
     def gradient(self) -> Tensor:
         """The step's gradient `[P, 12, L, H, W]` so far, with total variation."""
@@ -156,6 +160,11 @@ class GridCorrection:
                 )
         for name, tensor in own.items():
             tensor.copy_(state[name])
+
+    def _own_gradient(self, photo: int) -> Tensor:
+        if self.config.update is GridUpdate.all:
+            return self._gradients[0][photo : photo + 1]
+        return self._gradients[photo]
 
     def _rates(self, step: int, progress: float, lr_scale: float) -> AdamRates:
         config = self.config

@@ -22,6 +22,8 @@ common overrides (--cfg prints every key):
   model.bilagrid=true      correct exposure
   model.pose_opt=true      refine the cameras
   trainer.max_steps=N
+  trainer.devices=N        share each photo's tiles among N GPUs; also trainer.num_nodes
+  viewer=true              follow the run in a browser
   logger=wandb|csv
   out=DIR                  the run's folder; by default under outputs/
   resume=PATH              go on from a run folder or a checkpoint
@@ -30,6 +32,7 @@ common overrides (--cfg prints every key):
 examples:
   splatlab train data.path=garden data.grid=3 out=runs/garden
   splatlab train resume=runs/garden
+  splatlab train data.path=garden data.grid=4 trainer.devices=2
   splatlab train -m data.grid=1,2,3 tiling=exact,per_tile
   splatlab train -m +sweeps=tiling out=runs/tiling    also bilagrid, pose, kernels, strategy
 """

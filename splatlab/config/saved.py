@@ -38,6 +38,28 @@ def repeated_config(path: str | Path) -> RunConfig:
     return replace(config, logger=replace(config.logger, id=None, name=None, group=None))
 
 
+def as_saved(config: RunConfig, folder: RunFolder, wandb_id: str) -> RunConfig:
+    """The config that means the same from any working directory, and opens no port unasked."""
+
+    def absolute(path: str | None) -> str | None:
+        return None if path is None else str(Path(path).expanduser().absolute())
+
+    more_paths = [str(absolute(path)) for path in config.data.more_paths]
+    return replace(
+        config,
+        out=str(folder.path),
+        resume=None,
+        repeat=None,
+        overwrite=False,
+        viewer=False,
+        viewer_host=RunConfig.viewer_host,
+        viewer_port=None,
+        data=replace(config.data, path=absolute(config.data.path), more_paths=more_paths),
+        model=replace(config.model, init_ply=absolute(config.model.init_ply)),
+        logger=replace(config.logger, id=wandb_id),
+    )
+
+
 def _checked(values: Plain, source: Path) -> RunConfig:
     try:
         return from_plain(values)

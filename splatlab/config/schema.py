@@ -75,7 +75,9 @@ class TrainerConfig:
     max_steps: int = 30_000
     nominal_steps: int | None = 30_000  # the length that schedules are stated for; None pins them
     accelerator: Accelerator = Accelerator.auto
-    devices: int = 1
+    devices: int = 1  # on each node; they share a photo's tiles
+    num_nodes: int = 1
+    share_gpu: bool = False  # a node's ranks all use one card, through gloo: for testing
     val_check_interval: int = 5000
     log_every: int = 100  # the host waits for the device this often, and no more
     checkpoint_every: int = 0
@@ -88,14 +90,13 @@ class TrainerConfig:
         for name in ("max_steps", "val_check_interval", "checkpoint_every", "checkpoint_minutes"):
             value = getattr(self, name)
             require(value >= 0, f"trainer.{name} must be 0 or more, not {value}.")
-        for name in ("nominal_steps", "log_every"):
+        for name in ("nominal_steps", "log_every", "devices", "num_nodes"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"trainer.{name} must be 1 or more, not {value}.")
-        require(
-            self.devices == 1,
-            f"trainer.devices must be 1, not {self.devices}: a run uses one device. "
-            "CUDA_VISIBLE_DEVICES chooses which.",
-        )
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
 
 
 class LoggerBackend(Enum):
@@ -142,6 +143,9 @@ class RunConfig:
     repeat: str | None = None  # a run whose settings to take, from step 0
     equal: Equal | None = None  # what `tiling=per_tile` keeps equal to a run on whole photos
     profile: bool = False
+    viewer: bool = False  # follow the run in a browser
+    viewer_host: str = "127.0.0.1"
+    viewer_port: int | None = None  # by default 8080, or a free one if that is taken
     data: DataConfig = field(default_factory=DataConfig)
     tiling: Tiling = field(default_factory=ExactTiling)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -160,9 +164,21 @@ class RunConfig:
                 require(
                     not getattr(self.model, name), f"model.{name} is for splats, not model=nerf."
                 )
+            require(not self.viewer, "viewer=true shows splats, not model=nerf.")
         else:
             require(not self.data.more_paths, "data.more_paths needs model=nerf.")
         require(
             self.data.depths or not self.model.depth_weight,
             "model.depth_weight needs depth maps: set data.depths=true, on a scene that has them.",
         )
+        if self.trainer.ranks > 1:
+            require(
+                self.model.kind is ModelKind.splat,
+                "model=nerf trains on one device: several share a photo's tiles, and it has none. "
+                "Set trainer.devices=1 and trainer.num_nodes=1.",
+            )
+            require(
+                self.tiling.views_per_photo(2) == 1,
+                "Several devices share the tiles of one update, and tiling=per_tile makes an "
+                "update of each. Use tiling=exact, or trainer.devices=1 and trainer.num_nodes=1.",
+            )

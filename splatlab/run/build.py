@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,11 +19,13 @@ from splatlab.data.cache import PhotoCache
 from splatlab.data.demo import demo_scene
 from splatlab.data.load import load_scene
 from splatlab.data.scene import Scene
+from splatlab.data.tiles import largest_grid
 from splatlab.errors import SplatlabError, require
 from splatlab.losses import ImageLoss
 from splatlab.schedule import Schedule
 from splatlab.splats.backend import ParameterLoss
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.training.assembly import assemble
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.data_module import TileDataModule
@@ -102,6 +105,7 @@ def build_module(
     device: torch.device,
     checkpoint: Checkpoint | None = None,
     gaussians: Gaussians | None = None,  # to start from, in the training frame
+    ranks: Ranks = ALONE,
 ) -> SplatModule:
     require(config.model.kind is ModelKind.splat, "This needs splats, and not model=nerf.")
     data, on_gpu = config.data, device.type == "cuda"
@@ -119,7 +123,7 @@ def build_module(
         scene,
         PhotoCache(scene, data),
         config.tiling,
-        1 if auto_grid else int(data.grid),
+        _first_grid(data, scene, ranks.size),
         schedule,
         data.batch_size,
         config.seed,
@@ -140,6 +144,7 @@ def build_module(
         device,
         losses,
         first,
+        ranks,
     )
     if checkpoint is not None:
         model.load_state_dict(checkpoint.model)
@@ -147,6 +152,16 @@ def build_module(
             views.grid, auto_grid = checkpoint.totals["grid"], False
     memory = None if budget is None else MemoryPlan.estimate(model, data.batch_size, budget)
     return SplatModule(model, views, memory, auto_grid)
+
+
+def _first_grid(data: DataConfig, scene: Scene, ranks: int) -> int:
+    busy = math.ceil(math.sqrt(ranks / data.batch_size))  # the least with a tile for each rank
+    if isinstance(data.grid, str):
+        return max(min(busy, *(largest_grid(photo.camera) for photo in scene.photos)), 1)
+    if data.grid < busy:
+        message = "With data.grid=%d, some of the %d ranks get no tile. data.grid=%d employs all."
+        log.warning(message, data.grid, ranks, busy)
+    return data.grid
 
 
 def _extra_losses(model: ModelConfig) -> list[ImageLoss | ParameterLoss]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from splatlab.data.colmap_writer import write_colmap
@@ -16,11 +15,10 @@ from splatlab.errors import SplatlabError
 from splatlab.files import writing
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
-from splatlab.poses import PoseRefiner
 from splatlab.run.build import open_scene
+from splatlab.run.cameras import trained_cameras
 from splatlab.run.reopen import Trained, reopen
 from splatlab.splats.formats import write_ply, write_splat, write_spz
-from splatlab.training.scoring import refined_cameras
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +48,7 @@ def _export_cameras(run: Trained, folder: Path) -> None:
     scene = open_scene(run.config.data, torch.device("cpu"), run.checkpoint)
     if scene.reconstruction.resolve().is_relative_to(folder.parent.resolve()):
         raise SplatlabError(f"{folder.parent} holds the scene's own model. Choose another --out.")
-    cameras = [photo.camera for photo in scene.photos]
-    if run.config.model.pose_opt:
-        given = torch.from_numpy(np.stack([cameras[i].cam_to_world for i in scene.train_ids]))
-        refiner = PoseRefiner(given, run.config.model.poses, use_cuda=False)
-        refiner.load_state_dict(run.checkpoint.model["poses"])
-        cameras = refined_cameras(scene, refiner.cam_to_world())
+    cameras = trained_cameras(run, scene)
     lenses = [photo.source.stated_lens for photo in scene.photos]
     if lost := {term for lens in set(lenses) for term in _terms_beyond_colmap(lens)}:
         log.warning("%s lacks %s, which no COLMAP model takes.", folder, ", ".join(sorted(lost)))

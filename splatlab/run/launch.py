@@ -19,6 +19,7 @@ from splatlab.config.convert import explained, to_yaml
 from splatlab.config.idle import warn_of_idle_settings
 from splatlab.config.loader import PRIMARY, Loader, compose
 from splatlab.config.overrides import asks_for_several_runs, parse, quoted, with_literal_paths
+from splatlab.config.schema import RunConfig
 from splatlab.data.readers.detect import scene_root
 from splatlab.errors import SplatlabError, require
 from splatlab.files import writing
@@ -45,6 +46,8 @@ class Outcome(NamedTuple):
 
 def single(overrides: Sequence[str], config_dir: Path | None = None) -> float | None:
     """Returns the run's PSNR."""
+    if (placing := _follower_without_the_run(overrides, config_dir)) is not None:
+        return sweep_job.train(placing)
     config = compose(overrides, config_dir)
     if not config.out and not config.resume:
         _keep_out_of_scene(config.data.path)
@@ -96,6 +99,23 @@ def show(overrides: Sequence[str], config_dir: Path | None = None) -> str:
             f"--cfg prints the config of one run, and {override.input_line} asks for several.",
         )
     return to_yaml(compose(overrides, config_dir))
+
+
+def _follower_without_the_run(
+    overrides: Sequence[str], config_dir: Path | None
+) -> RunConfig | None:
+    """On a node that lacks the run to resume, a config that only joins the first rank."""
+    pairs = [override.partition("=")[::2] for override in overrides]
+    runs = [Path(value).expanduser() for key, value in pairs if key in ("resume", "repeat")]
+    placing = [f"{key}={value}" for key, value in pairs if key.startswith("trainer.")]
+    if not placing or all(run.exists() for run in runs):
+        return None
+    config = compose(placing, config_dir)
+    if config.trainer.ranks == 1:
+        return None
+    from splatlab.training.ranks.cluster import find_place  # imports Lightning
+
+    return config if find_place(config.trainer.devices, config.trainer.num_nodes).rank else None
 
 
 def _check_plugins(overrides: Sequence[str]) -> None:

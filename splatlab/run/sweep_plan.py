@@ -14,7 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from splatlab.config.convert import from_hydra, to_plain
 from splatlab.config.loader import Loader
 from splatlab.config.overrides import parse
-from splatlab.config.schema import RunConfig
+from splatlab.config.schema import RunConfig, TrainerConfig
+from splatlab.errors import require
 from splatlab.run.experiment import experiment, without_idle_settings
 from splatlab.run.job_record import JobRecord
 
@@ -28,6 +29,7 @@ class Job:
 
     @classmethod
     def of(cls, config: RunConfig, hydra: DictConfig) -> "Job":
+        _check_ranks(config.trainer)
         lines = task_overrides(hydra)
         typed = {
             o.key_or_group: value if isinstance(value := o.value(), str) else _as_typed(o)
@@ -65,6 +67,17 @@ def grid_jobs(loader: Loader, shared: DictConfig) -> list[Job]:
 
 def task_overrides(hydra: DictConfig) -> list[str]:
     return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+
+
+def _check_ranks(options: TrainerConfig) -> None:
+    if options.ranks > 1:
+        from splatlab.training.ranks.cluster import is_started_by_cluster  # imports Lightning
+
+        require(
+            options.num_nodes == 1 and not is_started_by_cluster(),
+            "Each job of a sweep starts its own ranks, on one machine. Leave out torchrun, srun "
+            "and trainer.num_nodes, or train one run at a time.",
+        )
 
 
 def _merged(jobs: Sequence[Job]) -> Job:

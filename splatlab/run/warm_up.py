@@ -35,6 +35,7 @@ def warm_up(config: RunConfig) -> None:
         trainer,
         max_steps=_STEPS,
         nominal_steps=trainer.nominal_steps or trainer.max_steps or None,  # so that it densifies
+        devices=1,
         val_check_interval=0,
         initial_scores=False,
         save=False,
@@ -42,6 +43,7 @@ def warm_up(config: RunConfig) -> None:
     config = replace(
         config,
         resume=None,
+        viewer=False,
         data=data,
         trainer=trainer,
         logger=replace(config.logger, backend=LoggerBackend.csv),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.ranks import ALONE, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,13 @@ class SplatState:
     stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
 
     def __init__(
-        self, gaussians: Gaussians, device: torch.device, half_sh_moments: bool = False
+        self,
+        gaussians: Gaussians,
+        device: torch.device,
+        half_sh_moments: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self.ranks = ranks  # each holds a replica
         self.max_rows: int | None = None  # what memory allows
         self._warned = False
         self._buffers = {"stats": gaussians.means.new_zeros(gaussians.rows, 2, device=device)}
@@ -72,13 +78,14 @@ class SplatState:
             torch.cuda.empty_cache()  # the old blocks are too small ever to be used again
 
     def make_room(self, rows: int) -> int:
-        """Prepare to append `rows` splats. Returns how many of them fit in memory."""
+        """Prepare to append `rows` splats. Returns how many of them fit in every rank's memory."""
         wanted = self.count + rows
         allowed = wanted if self.max_rows is None else min(wanted, self.max_rows)
         try:
             self.reserve(allowed)
         except torch.OutOfMemoryError:
             self.max_rows = allowed = self.capacity
+        allowed = self.ranks.least(allowed)
         if allowed < wanted and rows > 0 and not self._warned:
             log.warning("No memory for more than %d splats: growth stops there.", allowed)
             self._warned = True
@@ -111,6 +118,9 @@ class SplatState:
         holes = unwanted[:kept].nonzero()[:, 0]
         self._move(self._buffers, (~unwanted[kept:]).nonzero()[:, 0] + kept, holes)
         self._resize(kept)
+
+    def tensors(self) -> list[Tensor]:
+        return [buffer[: self.count] for buffer in self._buffers.values()]
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: b[: self.count].to("cpu", copy=True) for name, b in self._buffers.items()}

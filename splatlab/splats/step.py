@@ -1,4 +1,4 @@
-"""The one training step, whatever the backend, rasterizer or tiling mode."""
+"""The one training step, whatever the backend, rasterizer, tiling mode or number of ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,8 +15,11 @@ from splatlab.geometry.camera import Box, Poses
 from splatlab.losses import ImageLoss, Target
 from splatlab.ops.photometric import Color, Photo
 from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.ops.stages import stage
 from splatlab.splats.backend import Backend, Projection
+from splatlab.splats.exchange import exchange
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.splats.rasterizers import Rasterizer
 
 # (view's place in the batch, rgb [H, W, 3], its box in the photo, photo's width and height)
@@ -42,6 +45,8 @@ class TiledStep:
     correct: ColorCorrection | None = None
     absgrad: bool = False
     pose_gradient: bool = False
+    ranks: Ranks = ALONE
+    correction_grads: Callable[[], Sequence[Tensor]] = tuple  # what `correct` adds to
 
     @cached_property
     def loss_names(self) -> tuple[str, ...]:
@@ -55,22 +60,41 @@ class TiledStep:
         backgrounds: Sequence[Color],
         sh_degree: int,
     ) -> Gradients:
+        """Differentiate this rank's tiles, and add the other ranks' gradients and losses."""
+        with self.ranks.sharing_out_of_memory():
+            projection, totals = self._own_tiles(gaussians, views, poses, backgrounds, sh_degree)
+        if self.ranks is not ALONE:
+            with stage("exchange"):
+                exchange(self.ranks, projection, self._channels, [totals, *self.correction_grads()])
+        skip = totals.sum().mul_(0).nan_to_num_(1).float()
+        return Gradients(projection, totals, skip)
+
+    @cached_property
+    def _channels(self) -> Channels:
+        return Channels(any(loss.needs_depth for loss in self.losses), self.absgrad)
+
+    def _own_tiles(
+        self,
+        gaussians: Gaussians,
+        views: Sequence[View],
+        poses: Poses,
+        backgrounds: Sequence[Color],
+        sh_degree: int,
+    ) -> tuple[Projection, Tensor]:
         """Project once, then blend, correct, compare and differentiate a tile at a time."""
-        uploads = Uploads((tile for view in views for tile in view.tiles), gaussians.means.device)
+        shares = self.ranks.shares([view.tiles for view in views])
+        uploads = Uploads((tile for tiles in shares for tile in tiles), gaussians.means.device)
         cameras = [view.camera for view in views]
         projection = self.backend.project(gaussians, cameras, poses, sh_degree, self.pose_gradient)
-        channels = Channels(any(loss.needs_depth for loss in self.losses), self.absgrad)
         totals = gaussians.means.new_zeros(len(self.loss_names) + 1)
 
         for slot, (view, background) in enumerate(zip(views, backgrounds, strict=True)):
-            boxes = [tile.box for tile in view.tiles]
-            renders = self.rasterizer(projection.splats[slot], boxes, channels)
-            for tile, render in zip(view.tiles, renders, strict=True):
+            boxes = [tile.box for tile in shares[slot]]
+            renders = self.rasterizer(projection.splats[slot], boxes, self._channels)
+            for tile, render in zip(shares[slot], renders, strict=True):
                 target = _target(view, tile, next(uploads), background, len(views))
                 self._tile_loss(render(), slot, view, tile, target, totals, projection.grads[slot])
-
-        skip = totals.sum().mul_(0).nan_to_num_(1).float()
-        return Gradients(projection, totals, skip)
+        return projection, totals
 
     def _tile_loss(
         self,

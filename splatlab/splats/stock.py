@@ -16,6 +16,7 @@ from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats import gsplat_ops
 from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.splats.state import SplatState
 
 
@@ -25,6 +26,7 @@ class StockBackend:
     packed: bool = True
     pose_variant: PoseGradient = PoseGradient.broadcast
     parameter_losses: Sequence[ParameterLoss] = ()
+    ranks: Ranks = ALONE
 
     def project(
         self,
@@ -38,7 +40,7 @@ class StockBackend:
         poses = Poses(*(value.detach().requires_grad_(pose_gradient) for value in poses))
         with torch.enable_grad():
             ids, outputs = self._project(leaves, cameras, poses, sh_degree)
-        return StockProjection(leaves, poses, ids, outputs, self.parameter_losses)
+        return StockProjection(leaves, poses, ids, outputs, self.parameter_losses, self.ranks)
 
     @torch.no_grad()
     def screen_splats(
@@ -94,9 +96,10 @@ class StockProjection:
         ids: list[Tensor | None],
         outputs: list[Tensor],
         parameter_losses: Sequence[ParameterLoss],
+        ranks: Ranks,
     ) -> None:
         self._leaves, self._poses, self._ids, self._outputs = leaves, poses, ids, outputs
-        self._parameter_losses = parameter_losses
+        self._parameter_losses, self._ranks = parameter_losses, ranks
         self.splats = [output.detach() for output in outputs]
         self.grads = [torch.zeros_like(splats) for splats in self.splats]
 
@@ -104,6 +107,7 @@ class StockProjection:
         for screen_grads in self.grads:
             _zero_non_finite(screen_grads)
         grads, pose_grads = self._differentiate(update)
+        self._ranks.broadcast(self._order_dependent(grads))
         stats = self._statistics(state, update)
 
         _adam(state, grads, update)
@@ -137,6 +141,16 @@ class StockProjection:
         for grad in splat_grads if self._parameter_losses else splat_grads[:4]:
             _zero_non_finite(grad)
         return splat_grads, Poses(*grads[len(leaves) :]) if with_poses else None
+
+    def _order_dependent(self, grads: Gaussians) -> Sequence[Tensor]:
+        """Those in which three or more atomic additions may meet, and round as they arrive."""
+        if self._parameter_losses:
+            return grads  # they may do anything
+        if not grads.means.is_cuda:
+            return ()
+        if len(self._ids) > 2 and self._ids[0] is not None:  # one gather shades all packed views
+            return grads.means, grads.sh_dc, grads.sh_rest
+        return (grads.means,)  # gsplat's SH add to the direction once for each colour
 
     def _statistics(self, state: SplatState, update: Update) -> Tensor | None:
         if update.stat_scales is None:

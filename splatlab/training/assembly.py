@@ -20,6 +20,7 @@ from splatlab.splats.formats import read_ply
 from splatlab.splats.fused import FusedBackend
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.gsplat_build import load_gsplat
+from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.splats.seeding import seed_gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.step import TiledStep
@@ -49,17 +50,18 @@ def assemble(
     device: torch.device,
     extra_losses: Sequence[ImageLoss | ParameterLoss] = (),
     gaussians: Gaussians | None = None,  # by default `init_ply`, or the scene's points
+    ranks: Ranks = ALONE,
 ) -> SplatModel:
     parameter_losses = [loss for loss in extra_losses if not isinstance(loss, ImageLoss)]
     kernels = kernel_config.resolve(device.type == "cuda", config.packed, bool(parameter_losses))
-    backend = make_backend(config, kernels, parameter_losses)
+    backend = make_backend(config, kernels, parameter_losses, ranks)
     if device.type == "cuda" and (kernels.step is Step.stock or kernels.raster is Raster.gsplat):
         load_gsplat()  # fail, or build, before the first step
 
     if gaussians is None:
         gaussians = _first_gaussians(scene, config, strategy, seed)
     strategy = _capped_by_pixels(strategy, scene)
-    state = SplatState(gaussians, device, config.half_sh_moments)
+    state = SplatState(gaussians, device, config.half_sh_moments, ranks)
     dtype = gaussians.means.dtype
 
     grids = refiner = None
@@ -82,18 +84,23 @@ def assemble(
         correct=grids.apply if grids else None,
         absgrad=strategy.uses_absgrad,
         pose_gradient=config.pose_opt,
+        ranks=ranks,
+        correction_grads=grids.image_gradients if grids else tuple,
     )
     return SplatModel(scene, config, kernels, state, step, strategy, grids, refiner, schedule, seed)
 
 
 def make_backend(
-    config: SplatConfig, kernels: Kernels, parameter_losses: Sequence[ParameterLoss]
+    config: SplatConfig,
+    kernels: Kernels,
+    parameter_losses: Sequence[ParameterLoss],
+    ranks: Ranks = ALONE,
 ) -> Backend:
     if kernels.step is Step.fused:
         return FusedBackend(config.antialiased, config.visible_only)
     for option in ("half_sh_moments", "visible_only"):
         require(not getattr(config, option), f"model.{option} needs kernels.step=fused, on a GPU.")
-    return StockBackend(config.antialiased, config.packed, kernels.pose, parameter_losses)
+    return StockBackend(config.antialiased, config.packed, kernels.pose, parameter_losses, ranks)
 
 
 def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:

@@ -37,14 +37,22 @@ class Checkpoint:
         require("splats" in self.model, "This needs splats, and the run trained model=nerf.")
         return Gaussians(*(self.model["splats"][f"params.{name}"] for name in Gaussians._fields))
 
+    def to_plain(self) -> dict[str, Any]:
+        frame = {"origin": self.frame.origin.tolist(), "scale": float(self.frame.scale)}
+        return {"format": FORMAT, **vars(self), "frame": frame}
+
+    @classmethod
+    def from_plain(cls, content: dict[str, Any]) -> "Checkpoint":
+        frame = WorldFrame(np.array(content["frame"]["origin"]), content["frame"]["scale"])
+        values: dict[str, Any] = content | {"frame": frame}
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
+
     def write(self, path: Path) -> None:
         """Replace `path` in one step. Raises `OSError`, and then `path` is as it was."""
-        frame = {"origin": self.frame.origin.tolist(), "scale": float(self.frame.scale)}
-        content = {"format": FORMAT, **vars(self), "frame": frame}
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, durable=True) as scratch, scratch.open("wb") as file:
             try:
-                torch.save(content, file)
+                torch.save(self.to_plain(), file)
             except RuntimeError as error:  # torch buries the cause when it closes its archive
                 if isinstance(error.__context__, OSError):
                     raise error.__context__ from None
@@ -57,9 +65,7 @@ class Checkpoint:
             with zipfile.ZipFile(path) as archive:  # torch writes checksums, but ignores them
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-            frame = content["frame"]
-            content["frame"] = WorldFrame(np.array(frame["origin"]), frame["scale"])
-            return cls(**{field.name: content[field.name] for field in fields(cls)})
+            return cls.from_plain(content)
 
     def check_scene(self, scene: Scene) -> None:
         """Raise unless `scene` has the photos and poses that this model was trained on."""
@@ -70,11 +76,7 @@ class Checkpoint:
             names == self.train_photos,
             f"{other}, or is split differently: only one of them trains on {listing(differing)}.",
         )
-        shift = np.abs(self.frame.to_training(scene.frame.origin)).max()
-        require(
-            shift < 1e-5 and abs(scene.frame.scale / self.frame.scale - 1) < 1e-5,
-            f"{other}: its cameras stand elsewhere.",
-        )
+        require(self.frame.matches(scene.frame), f"{other}: its cameras stand elsewhere.")
 
 
 def train_photo_names(scene: Scene) -> list[str]:

@@ -31,6 +31,7 @@ class Batch:
     step: int
     views: tuple[View, ...]
     size: float  # in photos, for the optimizer's rates
+    grid: int  # the run's, when the batch was prepared
 
 
 class TileDataModule(LightningDataModule):
@@ -69,12 +70,14 @@ class TileDataModule(LightningDataModule):
         return self.tiling.views_per_photo(self.grid + 1) == self.tiling.views_per_photo(self.grid)
 
     def batch(self, step: int) -> Batch:
-        return self._batch(step, [self._train_view(sample) for sample in self._samples(step)])
+        grid = self.grid
+        return self._batch(step, grid, [self._train_view(s) for s in self._samples(step, grid)])
 
     def kept_batch(self, step: int) -> Batch | None:
         """The batch, if all its views are ready."""
-        views = [view for sample in self._samples(step) if (view := self._kept.get(sample))]
-        return self._batch(step, views) if len(views) == self.batch_size else None
+        grid = self.grid
+        views = [view for sample in self._samples(step, grid) if (view := self._kept.get(sample))]
+        return self._batch(step, grid, views) if len(views) == self.batch_size else None
 
     def whole_view(self, photo_id: int) -> View:
         """A photo at full size in the run's grid, as evaluation takes it."""
@@ -92,11 +95,11 @@ class TileDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
         return batch  # the step uploads a tile at a time
 
-    def _batch(self, step: int, views: Sequence[View]) -> Batch:
-        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(self.grid))
+    def _batch(self, step: int, grid: int, views: Sequence[View]) -> Batch:
+        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(grid), grid)
 
-    def _samples(self, step: int) -> Iterator["_Sample"]:
-        grid, scale = self.grid, self.coarse.scale(self.schedule.progress(step))
+    def _samples(self, step: int, grid: int) -> Iterator["_Sample"]:
+        scale = self.coarse.scale(self.schedule.progress(step))
         per_photo = self.tiling.views_per_photo(grid)
         samples = len(self.scene.train_ids) * per_photo
         for position in range(step * self.batch_size, (step + 1) * self.batch_size):

@@ -9,19 +9,34 @@ from typing import cast
 from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from splatlab.training.run_module import RunModule
 
 
-def fit(module: RunModule, callbacks: Sequence[Callback], profiler: Profiler | None = None) -> None:
+class _LockstepTrainer(Trainer):
+    @property
+    def received_sigterm(self) -> bool:
+        """Lightning would leave the loop on this rank alone. `Lockstep` ends it on all."""
+        return False
+
+
+def fit(
+    module: RunModule,
+    callbacks: Sequence[Callback],
+    profiler: Profiler | None = None,
+    strategy: Strategy | None = None,  # of a run on several devices
+) -> None:
     """Take the steps that remain. A callback turns validation on, with `limit_val_batches`."""
     model = module.model
     module.data.first_step = model.steps_done
     if model.steps_done >= model.schedule.max_steps:
         return
     with _quiet_lightning():
-        trainer = Trainer(
+        trainer = (_LockstepTrainer if strategy else Trainer)(
+            strategy=strategy or "auto",
+            use_distributed_sampler=False,
             accelerator=model.device.type,
             devices=[model.device.index] if model.device.type == "cuda" else 1,
             plugins=[LightningEnvironment()],  # or it would take over a Slurm or MPI job

@@ -15,6 +15,7 @@ from splatlab.training.splat_model import SplatModel
 
 _USABLE = 0.9  # the rest goes to the allocator's fragments
 _LEAST_TILE_BYTES = 64 * 2**20
+_MESSAGE_BYTES = 56  # of a visible splat: its gradient, and its row
 _WIDEST_BUFFER_BYTES = 180  # of a splat; without a cap, growing holds that buffer twice
 
 
@@ -31,6 +32,8 @@ class MemoryPlan:
         working = 96 * batch_size + 12
         if kernels.step is Step.stock:
             working = 500 + 700 * batch_size
+        if model.ranks.size > 1:
+            working += _MESSAGE_BYTES * batch_size
         per_pixel = 120 if kernels.loss is Op.cuda else 500
         per_pixel += 0 if kernels.binning is Raster.cuda else 100
         if model.grids:

@@ -20,6 +20,7 @@ from splatlab.poses import PoseRefiner
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats.backend import Update
+from splatlab.splats.ranks import ALONE
 from splatlab.splats.state import SplatState
 from splatlab.splats.step import TiledStep, statistic_scales
 from splatlab.splats.strategies.base import StepContext, Strategy
@@ -48,7 +49,8 @@ class SplatModel:
 
     def __post_init__(self) -> None:
         means = self.state.params.means
-        self.device = means.device
+        self.device, self.ranks = means.device, self.state.ranks
+        self.is_whole = True  # False while losing another rank would leave a step half done
         self._generator = torch.Generator(self.device)
         self._train_index = {photo: index for index, photo in enumerate(self.scene.train_ids)}
         cam_to_world = np.stack([photo.camera.cam_to_world for photo in self.scene.photos])
@@ -85,6 +87,7 @@ class SplatModel:
             projection, losses, skip = self.tiled_step.differentiate(
                 self.state.params, views, poses, self._backgrounds(views), self.sh_degree
             )
+        self.is_whole = self.ranks is ALONE
         with stage("update"):
             plan = self._plan(views, batch, context, losses, skip)
             pose_grads = projection.update(self.state, plan)
@@ -95,6 +98,8 @@ class SplatModel:
             self.refiner.update(indices, pose_grads, progress, skip, lr_scale)
         if self.grids:
             self.grids.update(context.step, progress, skip, lr_scale, plan.regularizers)
+        if self.ranks is not ALONE:
+            self.ranks.broadcast([t for part in self._corrections for t in part.order_dependent()])
         return losses
 
     def finish_step(self, views: Sequence[View]) -> None:
@@ -102,6 +107,12 @@ class SplatModel:
         self.strategy.after_step(self.state, self._context("densify"))
         self.steps_done += 1
         self.pixels_seen += sum(view.region.area for view in views)
+        self.is_whole = True
+
+    def tensors(self) -> list[Tensor]:
+        """Of `state_dict`, but on the device."""
+        corrections = (t for part in self._corrections for t in part.state_dict().values())
+        return [*self.state.tensors(), *corrections]
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain types only."""
@@ -120,6 +131,10 @@ class SplatModel:
             self.grids.load_state_dict(saved["grids"])
         if self.refiner:
             self.refiner.load_state_dict(saved["poses"])
+
+    @property
+    def _corrections(self) -> list[GridCorrection | PoseRefiner]:
+        return [part for part in (self.grids, self.refiner) if part]
 
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))

@@ -12,6 +12,7 @@ from splatlab.data.tiles import View, largest_grid
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera
 from splatlab.splats.formats import write_ply
+from splatlab.splats.ranks import ALONE
 from splatlab.training.data_module import Batch, TileDataModule
 from splatlab.training.evaluation import EvaluatedView, evaluate_view
 from splatlab.training.memory import MemoryPlan
@@ -51,7 +52,12 @@ class SplatModule(RunModule):
         self._fit_grid()
 
     def training_step(self, batch: Batch, batch_index: int) -> None:
-        losses = self._within_memory(partial(self.model.update, batch=batch.size), batch.views)
+        ranks = self.model.ranks
+        if ranks is not ALONE:  # one may have gone on to a finer grid, or prefetched on an old one
+            (self.data.grid,) = ranks.most(self.data.grid)
+            batch = batch if batch.grid == self.data.grid else self.data.batch(batch.step)
+        update = partial(self.model.update, batch=batch.size)
+        losses = self._within_memory(update, batch.views, ranks.redoable)
         self.model.finish_step(batch.views)
         self.last_step = StepRecord(batch.step, tuple(v.photo_id for v in batch.views), losses)
         if self.data.can_regrid:
@@ -64,7 +70,8 @@ class SplatModule(RunModule):
         self.data.cache.warm()
 
     def is_finite(self) -> bool:
-        return all(values.isfinite().all() for values in self.model.state.params)
+        model = self.model
+        return model.is_whole and all(values.isfinite().all() for values in model.state.params)
 
     @property
     def corrects_colors(self) -> bool:
@@ -103,12 +110,17 @@ class SplatModule(RunModule):
                 log.info("data.grid=auto: %d×%d tiles.", grid, grid)
                 self.data.grid = grid
 
-    def _within_memory(self, work: Callable[[Sequence[View]], T], views: Sequence[View]) -> T:
+    def _within_memory(
+        self,
+        work: Callable[[Sequence[View]], T],
+        views: Sequence[View],
+        redoable: type[Exception] = torch.OutOfMemoryError,
+    ) -> T:
         """Do `work`, again on finer grids for as long as it runs out of memory."""
         while True:
             try:
                 return work(views)
-            except torch.OutOfMemoryError:
+            except redoable:
                 pass  # the exception holds the attempt's tensors until this block ends
             torch.cuda.empty_cache()
             views = self._finer(views)

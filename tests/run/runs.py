@@ -83,8 +83,8 @@ def start(target, *arguments):
     return process
 
 
-def exit_code(process):
-    process.join(120)
+def exit_code(process, seconds=120):
+    process.join(seconds)
     process.kill()
     return process.exitcode
 

@@ -70,7 +70,8 @@ class DefaultStrategy(Strategy):
         rows = (gradients > threshold).nonzero()[:, 0]
         granted = state.make_room(min(len(rows), self._allowance(state.count, context)))
         if granted < len(rows):
-            rows = rows[gradients[rows].topk(granted).indices].sort().values
+            highest = gradients[rows].topk(granted).indices  # breaks ties as it likes
+            rows = state.ranks.agreed(rows[highest].sort().values)
         return rows
 
     def _grow(self, state: SplatState, rows: Tensor, context: StepContext) -> None:

@@ -38,7 +38,7 @@ class MCMCStrategy(Strategy):
         is_dead = opacities <= self.min_opacity
         dead, alive = is_dead.nonzero()[:, 0], (~is_dead).nonzero()[:, 0]
         if len(dead) and len(alive):
-            sources = alive[_sample(opacities[alive], len(dead), generator)]
+            sources = alive[_sample(state, opacities[alive], len(dead), generator)]
             self._share(state, sources)
             state.copy(sources, dead)
             state.clear_moments(sources)
@@ -48,7 +48,7 @@ class MCMCStrategy(Strategy):
         if self.max_gaussians is not None:
             wanted = min(wanted, max(self.max_gaussians - state.count, 0))
         if granted := state.make_room(wanted):
-            sources = _sample(state.params.logit_opacities.sigmoid(), granted, generator)
+            sources = _sample(state, state.params.logit_opacities.sigmoid(), granted, generator)
             self._share(state, sources)
             state.append(sources)
 
@@ -77,8 +77,9 @@ def shared_opacity_and_scale(opacities: Tensor, counts: Tensor) -> tuple[Tensor,
     return shared, opacities / total
 
 
-def _sample(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _sample(state: SplatState, weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Draw with replacement. `torch.multinomial` stops at 2²⁴ weights."""
     cumulative = weights.cumsum(0, dtype=torch.float64)
     draws = cumulative.new_empty(count).uniform_(generator=generator) * cumulative[-1]
-    return torch.searchsorted(cumulative, draws).clamp_(max=len(weights) - 1)
+    rows = torch.searchsorted(cumulative, draws).clamp_(max=len(weights) - 1)
+    return state.ranks.agreed(rows)  # on a GPU, the sum rounds differently from call to call

@@ -1,0 +1,38 @@
+"""The program of a rank that its node's first one starts: see `team.py`."""
+
+import os
+import signal
+import sys
+import threading
+
+
+def main(accelerator: str, devices: str, nodes: str, share_gpu: str) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent has the terminal to say so
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    from splatlab.config.schema import Accelerator, RunConfig, TrainerConfig
+    from splatlab.errors import SplatlabError, Stopped
+    from splatlab.run.train import train
+
+    placing = TrainerConfig(
+        accelerator=Accelerator[accelerator],
+        devices=int(devices),
+        num_nodes=int(nodes),
+        share_gpu=share_gpu == "1",
+    )
+    try:
+        train(RunConfig(trainer=placing))  # the other settings come from the first rank
+    except Stopped as stop:
+        return 128 + stop.signal
+    except SplatlabError:
+        return 1  # the parent has heard why, and prints it
+    return 0
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,44 @@
+"""Summing a step's gradients over the ranks, in one message."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from splatlab.ops import screen
+from splatlab.ops.screen import Channels
+from splatlab.splats.backend import Projection
+from splatlab.splats.ranks import Ranks
+
+
+def exchange(
+    ranks: Ranks, projection: Projection, channels: Channels, dense: Sequence[Tensor]
+) -> None:
+    """Sum the screen gradients, and the tensors `dense`, in place.
+
+    Every rank has projected the same splats, so which rows are visible need not be sent.
+    """
+    spans = [slice(0, (screen.RGB_DEPTH if channels.depth else screen.RGB).stop)]
+    if channels.absgrad:
+        spans.append(screen.ABS_MEAN)
+    sparse: list[tuple[Tensor, Tensor]] = []
+    for splats, grads in zip(projection.splats, projection.grads, strict=True):
+        visible = (splats[:, screen.RADII.start] > 0).nonzero()[:, 0]
+        sparse += [(grads[:, span], visible) for span in spans]
+
+    shapes = [(len(rows), table.shape[1]) for table, rows in sparse]
+    sizes = [rows * columns for rows, columns in shapes] + [tensor.numel() for tensor in dense]
+    message = projection.grads[0].new_empty(sum(sizes))
+    pieces = message.split(sizes)
+    packed = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=False)]
+    whole = list(zip(dense, pieces[len(sparse) :], strict=True))
+
+    for (table, rows), values in zip(sparse, packed, strict=True):
+        torch.index_select(table, 0, rows, out=values)
+    for tensor, values in whole:
+        values.copy_(tensor.flatten())
+    ranks.add_up(message)
+    for (table, rows), values in zip(sparse, packed, strict=True):
+        table.index_copy_(0, rows, values)
+    for tensor, values in whole:
+        tensor.copy_(values.view_as(tensor))

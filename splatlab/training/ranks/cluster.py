@@ -1,0 +1,81 @@
+"""Which rank this process is, as Lightning's cluster environments tell."""
+
+import ipaddress
+import os
+from dataclasses import dataclass
+
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from splatlab.errors import SplatlabError, require
+
+_NODE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    local_rank: int
+    node_rank: int
+    address: str  # of the first rank's node
+    port: int  # 0: any that is free
+    starts_others: bool  # the other ranks of its node
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.IPv4Address(self.address).is_loopback
+        except ValueError:
+            return self.address == "localhost"
+
+
+def find_place(devices: int, nodes: int) -> Place:
+    """Under torchrun, under `srun`, or started by hand once on each node."""
+    size, settings = devices * nodes, f"trainer.devices={devices} trainer.num_nodes={nodes}"
+    try:
+        cluster = _cluster()
+        local_rank, node_rank = cluster.local_rank(), cluster.node_rank()
+        if not isinstance(cluster, LightningEnvironment):
+            started, rank = cluster.world_size(), cluster.global_rank()
+            require(started == size, f"{settings} needs {size} processes, and {started} started.")
+        elif nodes == 1 and not cluster.creates_processes_externally:
+            return Place(0, size, 0, 0, "127.0.0.1", 0, starts_others=True)
+        else:
+            missing = ", ".join(name for name in _NODE_VARIABLES if name not in os.environ)
+            require(
+                not missing,
+                f"{settings} needs torchrun, srun, or these variables on each node: {missing}. "
+                "On one machine, set trainer.num_nodes=1.",
+            )
+            rank = node_rank * devices + local_rank
+        address, port = cluster.main_address, cluster.main_port
+    except (ValueError, KeyError, RuntimeError) as error:
+        raise SplatlabError(
+            f"Cannot tell this process's rank from its variables: {error}"
+        ) from None
+    require(
+        0 <= local_rank < devices and 0 <= node_rank < nodes,
+        f"{settings} has no place for process {local_rank} of node {node_rank}. Both count from 0.",
+    )
+    require(0 < port < 2**16, f"MASTER_PORT must be from 1 to 65535, not {port}.")
+    starts_others = not cluster.creates_processes_externally
+    return Place(rank, size, local_rank, node_rank, address, port, starts_others)
+
+
+def is_started_by_cluster() -> bool:
+    """Whether this process is one of several that all run the same command."""
+    return _cluster().creates_processes_externally
+
+
+def _cluster() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    # A job of one task, such as submitit's, starts its own ranks.
+    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
+        return SLURMEnvironment(auto_requeue=False)
+    return LightningEnvironment()

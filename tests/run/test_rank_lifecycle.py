@@ -1,0 +1,188 @@
+"""How ranks start, stop, fail and resume."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from splatlab.cli import main
+from splatlab.errors import SplatlabError
+from splatlab.training.ranks import pulse
+from splatlab.training.splat_model import SplatModel
+from tests.run.launched import first_steps
+from tests.run.ranks import free_ports, meeting_at, on_two_nodes
+from tests.run.runs import (
+    EVENTFUL,
+    At,
+    arguments,
+    assert_same_model,
+    exit_code,
+    metrics_of,
+    resume,
+    run,
+    saved,
+    start,
+)
+
+TILED = [*EVENTFUL, "data.grid=2", "trainer.log_every=2"]
+NODES = [*TILED, "trainer.num_nodes=2"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(scene, tmp_path_factory):
+    """On two nodes of one rank."""
+    folder = tmp_path_factory.mktemp("nodes")
+    codes, (first, second) = on_two_nodes(folder, arguments(scene, "run", *NODES, "logger=wandb"))
+    assert codes == [0, 0], first + second
+    return folder / "0/run"
+
+
+def ranks_started_here():
+    children = psutil.Process().children()
+    return [c for c in children if c.status() != "zombie" and "splatlab.run.child" in c.cmdline()]
+
+
+def after_step(step, action):
+    finish = SplatModel.finish_step
+
+    def finish_and_act(self, views):
+        finish(self, views)
+        if self.steps_done == step:
+            action(self)
+
+    SplatModel.finish_step = finish_and_act
+
+
+def send(number, _):
+    os.kill(os.getpid(), number)
+
+
+def test_one_rank_writes_and_logs(unbroken):
+    nodes = unbroken.parents[1]
+    assert "2 ranks exchanged" in (nodes / "0.out").read_text()
+    assert len(list(unbroken.glob("wandb/offline-run-*"))) == 1
+    assert not (nodes / "1.out").read_text() and not list((nodes / "1").iterdir())
+
+
+def test_torchrun(scene, unbroken, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    script = [Path(__file__).parents[2] / "train.py", *arguments(scene, tmp_path, *TILED)]
+    subprocess.run([*torchrun, *script, "trainer.devices=2"], check=True, timeout=300)
+    assert_same_model(tmp_path, unbroken)
+
+
+def test_each_job_of_a_sweep_starts_its_ranks(scene, unbroken, tmp_path):
+    assert main(["train", "-m", *arguments(scene, tmp_path, *TILED), "trainer.devices=2,1"]) == 0
+    assert_same_model(tmp_path / "0", unbroken)
+    assert [metrics_of(tmp_path / job).get("ranks") for job in "01"] == [2, None]
+    assert not ranks_started_here()
+
+
+def under_srun(rank):
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_NAME": "garden"}
+    return job | {"SLURM_PROCID": str(rank), "SLURM_NODEID": str(rank), "SLURM_LOCALID": "0"}
+
+
+def test_a_signal_to_one_rank_stops_all_and_only_the_first_needs_the_run(scene, unbroken, tmp_path):
+    terminated = partial(after_step, 6, partial(send, signal.SIGTERM))
+    codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), second=terminated)
+    assert codes == [143, 143] and "Stopped by SIGTERM at step 6. Go on" in outputs[0]
+    codes, _ = on_two_nodes(tmp_path, ["resume=run", "trainer.num_nodes=2"], variables=under_srun)
+    assert codes == [0, 0] and first_steps(tmp_path / "0/run") == [0, 6]
+    assert_same_model(tmp_path / "0/run", unbroken)
+
+
+def test_a_dead_rank_ends_the_run_which_resumes_on_one_device(scene, unbroken, tmp_path):
+    kill = At(6, lambda _: ranks_started_here()[0].kill())
+    with pytest.raises(SplatlabError, match="Rank 1 was ended by SIGKILL"):
+        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[kill])
+    assert saved(tmp_path)["model"]["steps_done"] == 6 and not ranks_started_here()
+    metrics = resume(tmp_path, "trainer.devices=1")
+    assert metrics["psnr"] == pytest.approx(metrics_of(unbroken)["psnr"], abs=0.01)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def test_killing_the_first_rank_leaves_no_orphan_even_before_they_meet(scene, tmp_path):
+    first = start(run, scene, tmp_path, "trainer.devices=2")
+    (child,) = wait_until(psutil.Process(first.pid).children)
+    first.kill()
+    assert exit_code(first) == -signal.SIGKILL
+
+    def has_ended():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended)
+
+
+def hang(_):
+    pulse._GRACE_SECONDS = 0.1
+    time.sleep(600)
+
+
+def die_soon(_):
+    time.sleep(1)
+    send(signal.SIGKILL, _)
+
+
+def test_a_rank_that_is_stuck_ends_when_another_dies(scene, tmp_path):
+    actions = (partial(after_step, 2, action) for action in (die_soon, hang))
+    codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), *actions)
+    assert codes == [-signal.SIGKILL, 1] and outputs[1] == f"error: {pulse.SILENCE}\n"
+
+
+def fail(_):
+    raise SplatlabError("a.png is gone.")
+
+
+def flip_a_bit(model):
+    model.state.exp_avg_sq.quats.numpy().view("int32")[0, 0] ^= 1
+
+
+@pytest.mark.parametrize(
+    ("action", "message", "is_saved"),
+    [(fail, "Rank 1 failed: a.png is gone.", True), (flip_a_bit, "checksums at step 2", False)],
+)
+def test_the_first_rank_says_what_went_wrong_on_another(scene, tmp_path, action, message, is_saved):
+    argv = arguments(scene, "run", *NODES)
+    codes, outputs = on_two_nodes(tmp_path, argv, second=partial(after_step, 2, action))
+    assert codes == [1, 1] and message in outputs[0].splitlines()[-1]
+    assert (tmp_path / "0/run/checkpoints/last.ckpt").exists() == is_saved
+
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "3", "RANK": "0", "LOCAL_RANK": "0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "argv", "message"),
+    [
+        ({}, ["trainer.num_nodes=2"], "MASTER_ADDR, MASTER_PORT, NODE_RANK"),
+        (meeting_at(1) | {"NODE_RANK": "2"}, ["trainer.num_nodes=2"], "no place for"),
+        (meeting_at("x") | {"NODE_RANK": "0"}, ["trainer.num_nodes=2"], "Cannot tell"),
+        (TORCHRUN, ["trainer.devices=2"], "needs 2 processes, and 3 started"),
+        (TORCHRUN, [], "torchrun started 3 processes"),
+        (TORCHRUN, ["-m", "trainer.devices=3"], "Each job of a sweep starts its own ranks"),
+        ({}, ["-m", "trainer.num_nodes=2"], "Each job of a sweep starts its own ranks"),
+    ],
+)
+def test_a_wrong_launch_is_refused(scene, tmp_path, monkeypatch, capsys, variables, argv, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["train", *arguments(scene, tmp_path / "run"), *argv]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
