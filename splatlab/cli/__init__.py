@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from splatlab import __version__
-from splatlab.cli import machine, results, train
+from splatlab.cli import machine, render, results, sfm, train, view
 from splatlab.cli.commands import Commands
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.run.console import console_logging
@@ -45,7 +45,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser = argparse.ArgumentParser("splatlab", description="Train 3D Gaussian splats in tiles.")
     parser.add_argument("--version", action="version", version=f"splatlab {__version__}")
     commands = Commands(parser)
-    for group in (train, results, machine):
+    for group in (sfm, train, view, render, results, machine):
         group.register(commands)
     return parser, commands.parsers
 
