@@ -74,7 +74,9 @@ class PhotoPanel:
         if not self._cameras.value:
             self._client.scene.remove_by_name("/cameras")
             return
-        lines = cameras.frustums(photos.cameras, _FRUSTUM_DEPTH * subject.bearings.distance)
+        shrink = min(100 / len(photos.cameras), 1) ** 0.5  # or thousands would hide the scene
+        depth = _FRUSTUM_DEPTH * subject.bearings.distance * shrink
+        lines = cameras.frustums(photos.cameras, depth)
         colors = np.full(lines.shape, HELD_OUT_COLOR, np.uint8)
         colors[list(photos.scene.train_ids)] = TRAINING_COLOR
         self._add_lines("/cameras", lines.reshape(-1, 2, 3), colors.reshape(-1, 2, 3))

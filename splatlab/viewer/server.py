@@ -4,6 +4,7 @@ import io
 import ipaddress
 import logging
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING
@@ -31,7 +32,9 @@ def listening(host: str, port: int | None) -> Iterator["ViserServer"]:
         server.gui.main_panel.dock_right()
         if not ipaddress.ip_address(address).is_loopback:
             log.warning("The viewer has no login: all who can reach %s can use it.", address)
-        yield server
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Queued .* closed connection")  # a tab has gone
+            yield server
     finally:
         with redirect_stdout(io.StringIO()):
             server.stop()
