@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _OVERVIEW_SLOPE = math.tan(math.radians(50 / 2))  # across the window's shorter side
 _MARGIN = 1.1  # around a photo's frame
-_CLICK_RADIANS = 0.04
+_CLICK_RADIANS = 0.01  # by which a click may miss
 
 
 def camera_of(eye: "CameraHandle") -> Camera:
@@ -56,12 +56,15 @@ def tile_lines(camera: Camera, grid: int, depth: float) -> np.ndarray:
     return _outlines(corners).reshape(-1, 2, 3)
 
 
-def clicked(cameras: Sequence[Camera], origin: np.ndarray, direction: np.ndarray) -> int | None:
-    """The camera that a ray points at, if any."""
-    offsets = np.stack([camera.center for camera in cameras]) - origin
-    lengths = np.linalg.norm(offsets, axis=1).clip(min=1e-3) * np.linalg.norm(direction)
-    cosines = offsets @ direction / lengths
-    return int(cosines.argmax()) if cosines.max() > math.cos(_CLICK_RADIANS) else None
+def clicked(outlines: np.ndarray, origin: np.ndarray, direction: np.ndarray) -> int | None:
+    """Which of the `frustums` a ray points at, if any."""
+    corners = outlines.reshape(len(outlines), -1, 3) - origin
+    middles = corners.mean(1)
+    radii = np.linalg.norm(corners - middles[:, None], axis=2).max(1)
+    direction = direction / np.linalg.norm(direction)
+    depths, misses = middles @ direction, np.linalg.norm(np.cross(middles, direction), axis=1)
+    shares = np.where(depths > radii, misses / (radii + _CLICK_RADIANS * np.abs(depths)), np.inf)
+    return int(shares.argmin()) if shares.min() < 1 else None
 
 
 def _move(

@@ -40,7 +40,7 @@ class PhotoPanel:
         set_value(self._number, 0)
 
     def update(self, subject: Subject, photos: Photos) -> None:
-        self._follow_search_and_click(photos)
+        self._follow_search_and_click(subject, photos)
         number = min(max(self._number.value, 0), len(photos.cameras))
         index = number - 1 if number else None
         if self._drawn.changed("place", index):
@@ -58,7 +58,7 @@ class PhotoPanel:
         self._click = click
         self._wake(click)
 
-    def _follow_search_and_click(self, photos: Photos) -> None:
+    def _follow_search_and_click(self, subject: Subject, photos: Photos) -> None:
         index, wanted = None, self._search.value.casefold()
         if self._drawn.changed("search", wanted) and wanted:
             names = enumerate(photo.name.casefold() for photo in photos.scene.photos)
@@ -66,7 +66,7 @@ class PhotoPanel:
         click, self._click = self._click, None
         if click is not None and self._cameras.value:
             ray = np.array([click.ray_origin, click.ray_direction])
-            index = cameras.clicked(photos.cameras, *ray)
+            index = cameras.clicked(_frustums(subject, photos), *ray)
         if index is not None:
             set_value(self._number, index + 1)
 
@@ -74,9 +74,7 @@ class PhotoPanel:
         if not self._cameras.value:
             self._client.scene.remove_by_name("/cameras")
             return
-        shrink = min(100 / len(photos.cameras), 1) ** 0.5  # or thousands would hide the scene
-        depth = _FRUSTUM_DEPTH * subject.bearings.distance * shrink
-        lines = cameras.frustums(photos.cameras, depth)
+        lines = _frustums(subject, photos)
         colors = np.full(lines.shape, HELD_OUT_COLOR, np.uint8)
         colors[list(photos.scene.train_ids)] = TRAINING_COLOR
         self._add_lines("/cameras", lines.reshape(-1, 2, 3), colors.reshape(-1, 2, 3))
@@ -102,6 +100,11 @@ class PhotoPanel:
         self._client.scene.add_line_segments(
             name, lines, colors, thickness=1.5, thickness_units="screen"
         )
+
+
+def _frustums(subject: Subject, photos: Photos) -> np.ndarray:
+    shrink = min(100 / len(photos.cameras), 1) ** 0.5  # or thousands would hide the scene
+    return cameras.frustums(photos.cameras, _FRUSTUM_DEPTH * subject.bearings.distance * shrink)
 
 
 def _caption(photos: Photos, index: int) -> list[str]:

@@ -5,9 +5,11 @@ import numpy as np
 from tests.viewer.scenes import MARKUP, is_upright_and_framed, places
 from tests.viewer.visitors import browser_page, canvas, need_chromium, until, view
 
+HELD_OUT = (245, 70, 185)  # as the page shows it
 
-def count(image, color):
-    return (np.abs(image[..., :3].astype(int) - color).max(2) < 50).sum()
+
+def matches(image, color):
+    return np.abs(image[..., :3].astype(int) - color).max(2) < 50
 
 
 def test_a_run_is_drawn_upright_with_its_cameras_and_photos(saved_run):
@@ -16,9 +18,12 @@ def test_a_run_is_drawn_upright_with_its_cameras_and_photos(saved_run):
     def visit(url):
         with browser_page(url) as page:
             until(lambda: is_upright_and_framed(canvas(page)), "the splats")
-            until(lambda: count(canvas(page), (245, 70, 185)) > 20, "a held-out camera")
+            until(lambda: matches(canvas(page), HELD_OUT).sum() > 20, "a held-out camera")
             assert page.locator(".tabler-icon-share").count() == 0
 
+            rows, columns = matches(canvas(page), HELD_OUT).nonzero()
+            page.mouse.click(int(columns[0]), int(rows[0]))  # a corner of its outline
+            page.get_by_text("held out").wait_for()
             page.get_by_label("Tile grid").check()
             page.locator(".mantine-TextInput-input:visible").fill("ONERROR")
             page.get_by_text(MARKUP).wait_for()
@@ -41,7 +46,7 @@ def test_a_run_is_drawn_upright_with_its_cameras_and_photos(saved_run):
                 """Only view-dependent colour makes the ground magenta."""
                 image = canvas(page)
                 shift = np.abs(places(image) - in_browser)[:2].max()
-                return shift < 0.02 and count(image, (255, 0, 255)) > 1000
+                return shift < 0.02 and matches(image, (255, 0, 255)).sum() > 1000
 
             assert not shows_the_same_view_in_full()
             page.get_by_label("Full render").check()

@@ -70,7 +70,7 @@ def test_a_comparison_is_the_photo_above_its_render_under_the_grid(saved_run, de
     assert (gridded[lines] == GRID_COLOR).all() and (gridded[~lines] == plain[~lines]).all()
 
 
-def test_a_click_on_a_camera_goes_to_its_photo(saved_run):
+def test_a_click_or_a_name_goes_to_a_photo(saved_run):
     subject = open_subject(saved_run)
     eye, center = subject.bearings.eye, subject.photos.cameras[3].center
 
@@ -82,6 +82,8 @@ def test_a_click_on_a_camera_goes_to_its_photo(saved_run):
             tab.send("ScenePointerMessage", **ray, **more)
             tab.next(lambda message: np.allclose(message.get("position", 0), center) or None)
             assert tab.text("d.png\ntrained on")
+            tab.set("Find", "F.PN")
+            assert tab.text("f.png\ntrained on")
 
     view(visit, saved_run)
 
