@@ -23,6 +23,7 @@ from splatlab.splats.stock import StockBackend
 from splatlab.training.ranks import rendezvous
 from splatlab.training.ranks.cluster import find_place
 from splatlab.training.splat_model import SplatModel
+from splatlab.training.splat_module import SplatModule
 from tests.run.ranks import assert_identical, replicas_after
 from tests.run.runs import EVENTFUL, QUICK, history, metrics_of, saved
 from tests.splats import cases
@@ -51,6 +52,12 @@ def settings(scene, *overrides):
     return [*QUICK, *EVENTFUL, f"data.path={scene}", "trainer.log_every=4", *overrides]
 
 
+def assert_close_models(out, reference):
+    model = saved(reference)["model"]
+    assert model["poses"]["deltas"].abs().max() > 1e-3
+    torch.testing.assert_close(saved(out)["model"], model, rtol=1e-6, atol=1e-8)
+
+
 @pytest.mark.parametrize("size", CASES)
 def test_the_result_is_that_of_one_device(scene, tmp_path, size):
     runs = {name: settings(scene, *overrides) for name, overrides in CASES[size].items()}
@@ -59,9 +66,7 @@ def test_the_result_is_that_of_one_device(scene, tmp_path, size):
         shared, single = tmp_path / name, tmp_path / f"{name}-alone"
         expected = train(compose([*runs[name], f"out={single}"]), first_splats())
         assert expected["num_gaussians"] > 30
-        model = saved(single)["model"]
-        assert model["poses"]["deltas"].abs().max() > 1e-3
-        torch.testing.assert_close(saved(shared)["model"], model, rtol=1e-6, atol=1e-8)
+        assert_close_models(shared, single)
 
         metrics = metrics_of(shared)
         assert metrics["ranks"] == size and metrics["psnr"] == pytest.approx(expected["psnr"])
@@ -89,7 +94,12 @@ def wayward(rank, name):
         self.state.max_rows = 40
         finish(self, views)
 
+    def finer_after_five(self):
+        if self.model.steps_done == 5:
+            self.data.grid = 4
+
     patches = [
+        patch.object(SplatModule, "_fit_grid", finer_after_five),
         patch.object(PoseRefiner, "update", other_pose_gradient),
         patch.object(TiledStep, "_tile_loss", no_room_in_two_by_two),
         patch.object(SplatModel, "finish_step", room_for_forty),
@@ -107,8 +117,10 @@ def test_what_may_differ_between_ranks_is_agreed_on(tmp_path):
     runs = {"default": [*QUICK, *EVENTFUL, *demo], "mcmc": [*QUICK, *EVENTFUL, *demo, *MCMC]}
     for name, replicas in replicas_after(runs, 2, tmp_path, first_splats(), wayward).items():
         assert_identical(replicas)
-        metrics = metrics_of(tmp_path / name)
-        assert metrics["grid"] == 3 and 30 < metrics["num_gaussians"] <= 40
+        shared, single = tmp_path / name, tmp_path / f"{name}-alone"
+        train(compose([*runs[name], "strategy.max_gaussians=40", f"out={single}"]), first_splats())
+        assert_close_models(shared, single)
+        assert metrics_of(shared)["grid"] == 4
 
 
 class Doubling(Ranks):
