@@ -1,10 +1,12 @@
 """Where splatlab keeps its files, and how it writes them."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -47,3 +49,17 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise SplatlabError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """The file appears whole or not at all."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    """NaN and infinity, which JSON lacks, become null."""
+    finite = json.loads(json.dumps(values), parse_constant=lambda _: None)
+    write_file(path, json.dumps(finite, indent=2) + "\n")

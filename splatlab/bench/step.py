@@ -17,9 +17,10 @@ from splatlab.bench import timing
 from splatlab.config.loader import compose
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
-from splatlab.run.build import build_module, choose_device, fresh_gpu
+from splatlab.files import write_json
+from splatlab.run.build_splats import build_splats
+from splatlab.run.device import choose_device, fresh_gpu
 from splatlab.run.train import train
-from splatlab.training.run_folder import write_json
 
 _WINDOW = 20  # steps between two looks at the clock; the first window warms up
 _PROFILED_STEPS = 10
@@ -89,7 +90,7 @@ def _measure(config: RunConfig) -> dict[str, Any]:
 def _profile(config: RunConfig) -> dict[str, Any]:
     device = choose_device(config.trainer.accelerator)
     with fresh_gpu(device):
-        module = build_module(config, device)
+        module = build_splats(config, device)
         first, *batches = map(module.data.batch, range(1 + _PROFILED_STEPS))
         module.training_step(first, 0)
         with timing.KernelRecorder() as recorder:

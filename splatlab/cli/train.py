@@ -54,7 +54,9 @@ def _train(arguments: argparse.Namespace) -> None:
     if arguments.cfg:
         print(launch.show(arguments.overrides, arguments.config_dir), end="")
     elif arguments.multirun:
-        outcome = launch.multirun(arguments.overrides, arguments.config_dir)
+        from splatlab.run.sweep.multirun import multirun
+
+        outcome = multirun(arguments.overrides, arguments.config_dir)
         try:
             _summarise(outcome.folder)
         finally:

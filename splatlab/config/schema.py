@@ -15,7 +15,7 @@ from splatlab.nerf.config import NerfConfig
 from splatlab.splats.strategies.base import Strategy
 from splatlab.splats.strategies.default import DefaultStrategy
 from splatlab.training.kernels import KernelConfig
-from splatlab.training.splat_config import SplatConfig
+from splatlab.training.splats.config import SplatConfig
 
 
 @dataclass

@@ -23,7 +23,7 @@ from splatlab.render.frames import Frame
 from splatlab.render.options import RenderOptions
 from splatlab.render.shots import plan_shots
 from splatlab.render.subject import Subject, open_subject
-from splatlab.run.build import choose_device, fresh_gpu
+from splatlab.run.device import choose_device, fresh_gpu
 from splatlab.run.reopen import reopen
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from splatlab.splats.backend import Backend
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.gsplat_build import load_gsplat
 from splatlab.splats.rasterizers import Rasterizer, torch_rasterizer
-from splatlab.training.assembly import RASTERIZERS, make_backend
 from splatlab.training.kernels import KernelConfig, Raster
-from splatlab.training.splat_config import SplatConfig
+from splatlab.training.splats.assembly import RASTERIZERS, make_backend
+from splatlab.training.splats.config import SplatConfig
 
 _PIXEL_BYTES = 96
 _LEAST_ALPHA_FOR_DEPTH = 0.5

@@ -18,11 +18,11 @@ from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering
 from splatlab.render.frames import Frame, SplatRenderer
-from splatlab.run.build import open_scene
 from splatlab.run.build_nerf import build_nerf
 from splatlab.run.cameras import trained_cameras
+from splatlab.run.device import claim_budget
 from splatlab.run.reopen import Trained
-from splatlab.training.memory import claim_budget
+from splatlab.run.scenes import open_scene
 
 Renderer = Callable[[Camera, bool], Frame]  # the flag asks for depth
 

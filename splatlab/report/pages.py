@@ -8,12 +8,12 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from splatlab.files import write_file
 from splatlab.report import seams
 from splatlab.report.comparison import Report
 from splatlab.report.plots import Picture, plots
 from splatlab.report.spreadsheet import csv_text
 from splatlab.report.table import Table, printable
-from splatlab.training.run_folder import write_file
 
 _PICTURES = "report-images"
 

@@ -12,14 +12,14 @@ from splatlab.data.rays.joining import join_scenes
 from splatlab.data.rays.pipeline import RayPipeline
 from splatlab.data.scene import Scene
 from splatlab.errors import require
-from splatlab.run.build import find_scene
+from splatlab.run.device import claim_budget
+from splatlab.run.scenes import find_scene
 from splatlab.schedule import Schedule
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.memory import claim_budget
-from splatlab.training.nerf_assembly import assemble_nerf
-from splatlab.training.nerf_module import NerfModule
-from splatlab.training.ray_data_module import RayDataModule
+from splatlab.training.nerf.assembly import assemble_nerf
+from splatlab.training.nerf.data_module import RayDataModule
+from splatlab.training.nerf.module import NerfModule
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from splatlab.data.scene import Scene
 from splatlab.geometry.camera import Camera
 from splatlab.poses import PoseRefiner
 from splatlab.run.reopen import Trained
-from splatlab.training.scoring import refined_cameras
+from splatlab.training.refined_cameras import refined_cameras
 
 
 def trained_cameras(run: Trained, scene: Scene) -> list[Camera]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from splatlab.errors import require
-from splatlab.run.build import choose_device, fresh_gpu
+from splatlab.files import write_json
+from splatlab.run.device import choose_device, fresh_gpu
 from splatlab.run.lpips import load_lpips
 from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
-from splatlab.training.run_folder import write_json
 from splatlab.training.scoring import ALIGNED, CORRECTED, score_views
 
 log = logging.getLogger(__name__)

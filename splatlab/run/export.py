@@ -15,9 +15,9 @@ from splatlab.errors import SplatlabError
 from splatlab.files import writing
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
-from splatlab.run.build import open_scene
 from splatlab.run.cameras import trained_cameras
 from splatlab.run.reopen import Trained, reopen
+from splatlab.run.scenes import open_scene
 from splatlab.splats.formats import write_ply, write_splat, write_spz
 
 log = logging.getLogger(__name__)

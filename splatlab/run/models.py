@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from splatlab.config.schema import ModelKind, RunConfig
-from splatlab.run.build import build_module
 from splatlab.run.build_nerf import build_nerf
+from splatlab.run.build_splats import build_splats
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.run_module import RunModule
@@ -20,7 +20,7 @@ class ModelEntry(NamedTuple):
 
 MODELS = {
     ModelKind.splat: ModelEntry(
-        build_module,
+        build_splats,
         "Out of GPU memory for the splats themselves. Lower strategy.max_gaussians, or raise "
         "data.memory_budget_gib.",
     ),

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 import splatlab
-from splatlab.files import resource_dir
-from splatlab.training.run_folder import RunFolder, write_json
+from splatlab.files import resource_dir, write_json
+from splatlab.training.run_folder import RunFolder
 
 _PACKAGE = Path(splatlab.__file__).resolve().parent
 

@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from splatlab.config.schema import RunConfig
+from splatlab.data.readers.detect import scene_root
 from splatlab.errors import require
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.run_folder import RunFolder, SavedRun
@@ -42,3 +44,11 @@ def find_start(config: RunConfig) -> tuple[Start, Checkpoint | None]:
     elif config.resume:
         log.info("%s stopped before its first checkpoint, and starts again.", config.resume)
     return start, checkpoint
+
+
+def keep_out_of_scene(scene: str | None) -> None:
+    if scene is not None:
+        require(
+            not Path.cwd().is_relative_to(scene_root(Path(scene).expanduser().resolve())),
+            "The run's folder would be made inside the scene's. Name another with out=.",
+        )

@@ -4,7 +4,7 @@ import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning import Callback
 
@@ -19,7 +19,7 @@ from splatlab.training.callbacks.monitor import Monitor
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.callbacks.validation import Validation, log_scores
 from splatlab.training.loop import fit
-from splatlab.training.meters import Meters
+from splatlab.training.meters import Meters, Metrics
 from splatlab.training.ranks.strategy import TileStrategy
 from splatlab.training.run_folder import RunFolder
 from splatlab.training.run_module import RunModule
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 class Taken(NamedTuple):
     is_saved: bool  # a checkpoint holds the last step
-    metrics: dict[str, Any]  # of the profile and the ranks
+    metrics: Metrics  # of the profile and the ranks
 
 
 @dataclass(frozen=True)

@@ -17,19 +17,22 @@ from splatlab.config.convert import to_yaml
 from splatlab.config.saved import as_saved
 from splatlab.config.schema import LoggerBackend, RunConfig
 from splatlab.errors import SplatlabError, require
-from splatlab.run.build import build_module, fresh_gpu, with_demo_size
-from splatlab.run.follower import Metrics, follow, lead
+from splatlab.files import write_file, write_json
+from splatlab.run.build_splats import build_splats
+from splatlab.run.device import fresh_gpu
 from splatlab.run.models import MODELS
 from splatlab.run.provenance import record_start
+from splatlab.run.ranks.follower import follow, lead
+from splatlab.run.ranks.team import Team, joined
+from splatlab.run.scenes import with_demo_size
 from splatlab.run.start import find_start
 from splatlab.run.steps import Steps, preview_count
-from splatlab.run.team import Team, joined
 from splatlab.run.wandb_tracker import WandbTracker, new_run_id
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.callbacks.profile import Profile
 from splatlab.training.callbacks.validation import log_scores
-from splatlab.training.meters import Meters, Totals
-from splatlab.training.run_folder import RunFolder, write_file, write_json
+from splatlab.training.meters import Meters, Metrics, Totals
+from splatlab.training.run_folder import RunFolder
 from splatlab.training.run_module import RunModule
 from splatlab.training.scoring import score_views
 from splatlab.training.trackers import CsvTracker, Trackers
@@ -74,7 +77,7 @@ class Run:
             self.module = MODELS[config.model.kind].build(config, device, checkpoint, gaussians)
         else:
             own = team.within_share(config)
-            self.module = build_module(own, device, checkpoint, gaussians, team.ranks)
+            self.module = build_splats(own, device, checkpoint, gaussians, team.ranks)
         self.model = self.module.model
         if config.profile:
             Profile.check_length(config.trainer.max_steps - self.model.steps_done)

@@ -4,10 +4,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from splatlab.ops.kernel import compile_seconds
+
+Metrics = dict[str, Any]  # the content of `metrics.json`
 
 
 @dataclass

@@ -1,20 +1,18 @@
 """The folder that holds a run, and the rules that keep one run from destroying another."""
 
 import itertools
-import json
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
-from splatlab.files import replacing, writing
+from splatlab.files import writing
 
 
 @dataclass(frozen=True)
@@ -187,17 +185,3 @@ class SavedRun:
             raise SplatlabError(f"{path} holds no run: it has no {folder.config.name}.{hint}")
         require(not folder.metrics.exists(), f"{path} holds a finished run without a checkpoint.")
         return cls(None, folder)
-
-
-def write_file(path: Path, content: str | bytes) -> None:
-    """The file appears whole or not at all."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def write_json(path: Path, values: dict[str, Any]) -> None:
-    """NaN and infinity, which JSON lacks, become null."""
-    finite = json.loads(json.dumps(values), parse_constant=lambda _: None)
-    write_file(path, json.dumps(finite, indent=2) + "\n")

@@ -13,8 +13,8 @@ from torch import Tensor
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.geometry.camera import Camera
+from splatlab.metrics import FrameScores
 from splatlab.schedule import Schedule
-from splatlab.training.evaluation import EvaluatedView
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,14 @@ class StepRecord:
     step: int  # counts from 0
     photo_ids: tuple[int, ...]
     losses: Tensor  # the terms of `Model.loss_names`, on the device: reading them waits
+
+
+@dataclass(frozen=True)
+class EvaluatedView:
+    photo_id: int
+    scores: FrameScores  # undefined if the mask leaves no pixel
+    rendered: Tensor  # [H, W, 3] in 0..1 on the CPU, over the evaluation background
+    photo: Tensor  # likewise
 
 
 class Model(Protocol):

@@ -10,26 +10,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
 from splatlab.bilagrid import color_correct
-from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
-from splatlab.geometry.alignment import align_cameras
 from splatlab.geometry.camera import Camera
 from splatlab.metrics import FrameScores
-from splatlab.training.evaluation import EvaluatedView
-from splatlab.training.run_folder import write_file
-from splatlab.training.run_module import RunModule
-from splatlab.training.seams import seam_crops
+from splatlab.training.pictures import preview, write_render, write_seams
+from splatlab.training.run_module import EvaluatedView, RunModule
 
 ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
 _PIXELS_IN_FLIGHT = 50_000_000
 _LARGEST_GPU_FRAME = 4_000_000  # pixels
-_PREVIEW_WIDTH = 1600
 
 Scores = dict[str, float | None]  # None where there is nothing to score
 Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
@@ -66,9 +60,9 @@ def score_views(
 
     def finish(view: View, result: EvaluatedView, label: str) -> Scores:
         if renders is not None and not label:
-            _write_render(renders, scene.photos[view.photo_id].name, result)
+            write_render(renders, scene.photos[view.photo_id].name, result)
         if seams is not None and not label and view.photo_id == scene.test_ids[0]:
-            _write_seams(seams, result, view.pixels.mask, view.grid)
+            write_seams(seams, result, view.pixels.mask, view.grid)
         return _frame_scores(result, view.pixels.mask, label, correct, lpips)
 
     largest = max(photo.camera.frame.area for photo in scene.photos)
@@ -104,32 +98,6 @@ def score_views(
 def raw_means(frames: Iterable[FrameScores]) -> Scores:
     views = [_named(frame) for frame in frames]
     return {name: _mean(views, name) for name in ("psnr", "ssim")}
-
-
-def refined_cameras(scene: Scene, trained: Tensor) -> list[Camera]:
-    """Every photo's camera, given the refined training poses `[P, 4, 4]`.
-
-    The others follow the similarity that takes the given training poses to the refined ones,
-    and so the drift of the scene. Nothing is fitted to a held-out photo.
-    """
-    given = np.stack([photo.camera.cam_to_world for photo in scene.photos])
-    train_ids, refined = list(scene.train_ids), trained.double().cpu().numpy()
-    poses = align_cameras(given[train_ids], refined).apply(given)
-    poses[train_ids] = refined
-    return [
-        replace(photo.camera, cam_to_world=pose)
-        for photo, pose in zip(scene.photos, poses, strict=True)
-    ]
-
-
-def preview(result: EvaluatedView) -> np.ndarray:
-    """The photo beside its render, small enough for a dashboard: `[H, W, 3]` uint8."""
-    image = _side_by_side(result)
-    shrink = _PREVIEW_WIDTH / image.shape[1]
-    if shrink >= 1:
-        return image
-    size = (_PREVIEW_WIDTH, max(1, round(image.shape[0] * shrink)))
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
 
 
 def _color_corrector(device: torch.device) -> Corrector:
@@ -187,20 +155,3 @@ def _named(frame: FrameScores) -> Scores:
 def _mean(views: Iterable[Mapping[str, float | None]], name: str) -> float | None:
     values = [value for view in views if (value := view[name]) is not None]
     return statistics.fmean(values) if values else None
-
-
-def _side_by_side(result: EvaluatedView) -> np.ndarray:
-    halves = (image.numpy() for image in (result.photo, result.rendered))
-    return np.hstack([cv2.convertScaleAbs(half, alpha=255) for half in halves])
-
-
-def _write_seams(folder: Path, result: EvaluatedView, mask: Tensor | None, grid: int) -> None:
-    frames = (result.photo, result.rendered)
-    photos, renders = (seam_crops(f if mask is None else f * mask[..., None], grid) for f in frames)
-    for n, photo in photos.items():
-        _write_render(folder, str(n), replace(result, photo=photo, rendered=renders[n]))
-
-
-def _write_render(folder: Path, name: str, result: EvaluatedView) -> None:
-    _, encoded = cv2.imencode(".png", cv2.cvtColor(_side_by_side(result), cv2.COLOR_RGB2BGR))
-    write_file(folder / f"{name.removesuffix('.png')}.png", encoded.tobytes())

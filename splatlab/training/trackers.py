@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from splatlab.training.run_folder import write_file
+from splatlab.files import write_file
 
 log = logging.getLogger(__name__)
 

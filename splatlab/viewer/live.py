@@ -13,7 +13,7 @@ from splatlab.render.frames import SplatRenderer
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.splats.module import SplatModule
 from splatlab.viewer.bearings import Bearings, from_cameras
 from splatlab.viewer.server import listening, url_of
 from splatlab.viewer.subject import Photos, Subject

@@ -16,12 +16,13 @@ from splatlab.errors import SplatlabError, require
 from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
 from splatlab.render.frames import SplatRenderer
-from splatlab.run.build import choose_device, open_scene
 from splatlab.run.cameras import trained_cameras
+from splatlab.run.device import choose_device
 from splatlab.run.reopen import reopen
+from splatlab.run.scenes import open_scene
 from splatlab.splats.formats import read_ply
 from splatlab.splats.formats.placement import load_placement
-from splatlab.training.splat_config import SplatConfig
+from splatlab.training.splats.config import SplatConfig
 from splatlab.viewer.bearings import from_cameras, from_splats
 from splatlab.viewer.server import listening, url_of
 from splatlab.viewer.subject import Photos, Subject

@@ -14,7 +14,7 @@ from splatlab.config.loader import compose
 from splatlab.data.demo import true_poses
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.geometry.alignment import pose_error
-from splatlab.run.build import choose_device
+from splatlab.run.device import choose_device
 from splatlab.run.evaluate import evaluate, table
 from splatlab.run.export import export
 from splatlab.run.train import Run

@@ -14,7 +14,7 @@ import pytest
 from splatlab.cli import main
 from splatlab.errors import SplatlabError
 from splatlab.training.ranks import pulse
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.splats.model import SplatModel
 from tests.run.launched import first_steps
 from tests.run.ranks import free_ports, meeting_at, on_two_nodes
 from tests.run.runs import (
@@ -45,7 +45,9 @@ def unbroken(scene, tmp_path_factory):
 
 def ranks_started_here():
     children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and "splatlab.run.child" in c.cmdline()]
+    return [
+        c for c in children if c.status() != "zombie" and "splatlab.run.ranks.child" in c.cmdline()
+    ]
 
 
 def after_step(step, action):

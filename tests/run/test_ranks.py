@@ -22,8 +22,8 @@ from splatlab.splats.step import TiledStep
 from splatlab.splats.stock import StockBackend
 from splatlab.training.ranks import rendezvous
 from splatlab.training.ranks.cluster import find_place
-from splatlab.training.splat_model import SplatModel
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.splats.model import SplatModel
+from splatlab.training.splats.module import SplatModule
 from tests.run.ranks import assert_identical, replicas_after
 from tests.run.runs import EVENTFUL, QUICK, history, metrics_of, saved
 from tests.splats import cases

@@ -18,11 +18,11 @@ from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.alignment import Similarity
 from splatlab.geometry.camera import Camera
-from splatlab.run.build import build_module
+from splatlab.run.build_splats import build_splats
 from splatlab.run.evaluate import evaluate
 from splatlab.run.reopen import reopen
 from splatlab.splats.gaussians import Gaussians
-from splatlab.training.scoring import refined_cameras
+from splatlab.training.refined_cameras import refined_cameras
 from tests.data import captures
 from tests.run.runs import EVENTFUL, metrics_of, run
 from tests.splats import untiled
@@ -37,7 +37,7 @@ def trained(scene, tmp_path_factory):
 
 def module_of(out):
     config, checkpoint, _ = reopen(out)
-    return build_module(config, torch.device("cpu"), checkpoint)
+    return build_splats(config, torch.device("cpu"), checkpoint)
 
 
 def frames(out, photo_id):

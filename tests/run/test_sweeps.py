@@ -11,7 +11,8 @@ from PIL import Image
 from splatlab.cli import main
 from splatlab.config.loader import SCENE_RECIPE, compose
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.run import launch, sweep_job, warm_up
+from splatlab.run.sweep import job as sweep_job
+from splatlab.run.sweep import multirun, warm_up
 from splatlab.run.train import train
 from splatlab.schedule import Schedule
 from tests.data.captures import noise, write_colmap
@@ -56,8 +57,8 @@ def test_six_jobs_are_six_folders_and_six_wandb_runs(tmp_path, empty_cwd):
 @pytest.mark.parametrize("name", JOBS)
 def test_each_sweep_has_its_jobs(name, monkeypatch, empty_cwd):
     planned = []
-    monkeypatch.setattr(launch, "_launch", lambda jobs, *_: planned.extend(jobs))
-    launch.multirun([f"+sweeps={name}", "seed=0"])
+    monkeypatch.setattr(multirun, "_launch", lambda jobs, *_: planned.extend(jobs))
+    multirun.multirun([f"+sweeps={name}", "seed=0"])
     skipped = sum(sweep_job._needs_gpu(job.config) for job in planned)
     assert (len(planned) - skipped, skipped) == JOBS[name]
     assert [path.name for path in empty_cwd.iterdir()] == ["multirun"]

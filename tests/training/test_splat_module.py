@@ -6,11 +6,12 @@ import torch
 from splatlab.config.loader import compose
 from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
-from splatlab.run.build import build_module, fresh_gpu
+from splatlab.run.build_splats import build_splats
+from splatlab.run.device import fresh_gpu
 from splatlab.run.train import train
 from splatlab.splats.fused import FusedBackend
-from splatlab.training.memory import MemoryPlan
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.splats.memory import MemoryPlan
+from splatlab.training.splats.module import SplatModule
 from tests.splats.cases import assert_near, random_camera
 
 CPU = torch.device("cpu")
@@ -19,7 +20,7 @@ CORRECTED = ["model.bilagrid=true", "model.pose_opt=true", "model.sh_degree_ever
 
 
 def build(*overrides, device=CPU):
-    return build_module(compose([*SMALL, *overrides]), device)
+    return build_splats(compose([*SMALL, *overrides]), device)
 
 
 def take_steps(module, steps):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.run_module import RunModule
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.splats.model import SplatModel
 from splatlab.training.trackers import Tracker
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ import numpy as np
 from lightning import Callback, Trainer
 
 from splatlab.metrics import FrameScores
-from splatlab.training.evaluation import EvaluatedView
 from splatlab.training.meters import Meters
-from splatlab.training.run_module import Model
-from splatlab.training.scoring import Scores, preview, raw_means
+from splatlab.training.pictures import preview
+from splatlab.training.run_module import EvaluatedView, Model
+from splatlab.training.scoring import Scores, raw_means
 from splatlab.training.trackers import Tracker
 
 log = logging.getLogger(__name__)

@@ -22,9 +22,9 @@ from splatlab.ops.photometric import Color
 from splatlab.ops.stages import stage
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
-from splatlab.training.ray_corrections import RayGrids, RayPoses
-from splatlab.training.scaled_adam import ScaledAdam
-from splatlab.training.splat_config import Background
+from splatlab.training.nerf.corrections import RayGrids, RayPoses
+from splatlab.training.nerf.scaled_adam import ScaledAdam
+from splatlab.training.splats.config import Background
 
 _RAY_MULTIPLE = 32  # so that sizes recur
 _PROBES_A_SAMPLE = 16  # at most, which bounds the memory where most samples are hidden

@@ -6,12 +6,10 @@ These are estimates. Where they fall short, the step is redone on a finer grid.
 import math
 from dataclasses import dataclass
 
-import torch
-
 from splatlab.data.tiles import HALO, largest_grid
 from splatlab.geometry.camera import Camera
 from splatlab.training.kernels import Op, Raster, Step
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.splats.model import SplatModel
 
 _USABLE = 0.9  # the rest goes to the allocator's fragments
 _LEAST_TILE_BYTES = 64 * 2**20
@@ -55,15 +53,6 @@ class MemoryPlan:
         while grid < largest_grid(camera) and _tile_pixels(camera, grid) > pixels:
             grid += 1
         return grid
-
-
-def claim_budget(device: torch.device, budget_gib: float | None) -> int:
-    """The bytes that this run may use. A given budget also becomes torch's hard limit."""
-    free, total = torch.cuda.mem_get_info(device)
-    available = free + torch.cuda.memory_reserved(device)
-    wanted = total if budget_gib is None else min(int(budget_gib * 2**30), total)
-    torch.cuda.set_per_process_memory_fraction(wanted / total, device)
-    return min(wanted, available)
 
 
 def _tile_pixels(camera: Camera, grid: int) -> int:

@@ -14,7 +14,7 @@ from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.data.cache import GIB, free_ram
 from splatlab.data.parallel import photo_threads
 from splatlab.errors import require
-from splatlab.run.build import choose_device
+from splatlab.run.device import choose_device
 from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.training.ranks.cluster import Place, find_place
 from splatlab.training.ranks.strategy import TileStrategy
@@ -98,7 +98,7 @@ def _gpu_of(place: Place, options: TrainerConfig) -> torch.device:
 
 def _rank_command(options: TrainerConfig) -> list[str]:
     placing = (options.accelerator.name, options.devices, options.num_nodes, int(options.share_gpu))
-    return [sys.executable, "-P", "-m", "splatlab.run.child", *map(str, placing)]
+    return [sys.executable, "-P", "-m", "splatlab.run.ranks.child", *map(str, placing)]
 
 
 @contextmanager

@@ -27,8 +27,8 @@ from splatlab.splats.step import TiledStep
 from splatlab.splats.stock import StockBackend
 from splatlab.splats.strategies.base import Strategy
 from splatlab.training.kernels import KernelConfig, Kernels, Op, Raster, Step
-from splatlab.training.splat_config import SplatConfig
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.splats.config import SplatConfig
+from splatlab.training.splats.model import SplatModel
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ RASTERIZERS: dict[tuple[Raster, Raster], rasterizers.Rasterizer] = {
 }
 
 
-def assemble(
+def assemble_splats(
     scene: Scene,
     config: SplatConfig,
     strategy: Strategy,

@@ -16,8 +16,8 @@ from splatlab.config.loader import Loader
 from splatlab.config.overrides import parse
 from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.errors import require
-from splatlab.run.experiment import experiment, without_idle_settings
-from splatlab.run.job_record import JobRecord
+from splatlab.run.sweep.experiment import experiment, without_idle_settings
+from splatlab.run.sweep.job_record import JobRecord
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ import torch
 from splatlab.data.rays.batch import RayBatch
 from splatlab.data.tiles import View
 from splatlab.geometry.camera import Camera
-from splatlab.training.evaluation import EvaluatedView
 from splatlab.training.kernels import NerfKernels
-from splatlab.training.nerf_evaluation import evaluate_field
-from splatlab.training.nerf_model import NerfModel
-from splatlab.training.ray_data_module import RayDataModule
-from splatlab.training.run_module import RunModule, StepRecord
-from splatlab.training.scoring import refined_cameras
+from splatlab.training.nerf.data_module import RayDataModule
+from splatlab.training.nerf.evaluation import evaluate_field
+from splatlab.training.nerf.model import NerfModel
+from splatlab.training.refined_cameras import refined_cameras
+from splatlab.training.run_module import EvaluatedView, RunModule, StepRecord
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 

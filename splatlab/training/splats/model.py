@@ -25,7 +25,7 @@ from splatlab.splats.state import SplatState
 from splatlab.splats.step import TiledStep, statistic_scales
 from splatlab.splats.strategies.base import StepContext, Strategy
 from splatlab.training.kernels import Kernels
-from splatlab.training.splat_config import Background, SplatConfig
+from splatlab.training.splats.config import Background, SplatConfig
 
 _BETAS = (0.9, 0.999)
 

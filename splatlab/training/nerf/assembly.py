@@ -16,10 +16,10 @@ from splatlab.nerf.nerfacc_build import load_nerfacc
 from splatlab.nerf.scene_field import SceneField
 from splatlab.schedule import Schedule
 from splatlab.training.kernels import NerfKernels, Op
-from splatlab.training.nerf_model import NerfModel
-from splatlab.training.ray_corrections import RayGrids, RayPoses
-from splatlab.training.scaled_adam import Group, ScaledAdam
-from splatlab.training.splat_config import SplatConfig
+from splatlab.training.nerf.corrections import RayGrids, RayPoses
+from splatlab.training.nerf.model import NerfModel
+from splatlab.training.nerf.scaled_adam import Group, ScaledAdam
+from splatlab.training.splats.config import SplatConfig
 
 
 def assemble_nerf(

@@ -13,12 +13,12 @@ from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera
 from splatlab.splats.formats import write_ply
 from splatlab.splats.ranks import ALONE
-from splatlab.training.data_module import Batch, TileDataModule
-from splatlab.training.evaluation import EvaluatedView, evaluate_view
-from splatlab.training.memory import MemoryPlan
-from splatlab.training.run_module import RunModule, StepRecord
-from splatlab.training.scoring import refined_cameras
-from splatlab.training.splat_model import SplatModel
+from splatlab.training.refined_cameras import refined_cameras
+from splatlab.training.run_module import EvaluatedView, RunModule, StepRecord
+from splatlab.training.splats.data_module import Batch, TileDataModule
+from splatlab.training.splats.evaluation import evaluate_view
+from splatlab.training.splats.memory import MemoryPlan
+from splatlab.training.splats.model import SplatModel
 
 log = logging.getLogger(__name__)
 

@@ -3,21 +3,19 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from splatlab.config.convert import from_plain, to_plain
 from splatlab.config.schema import RunConfig
 from splatlab.errors import Stopped
-from splatlab.run.build import build_module
-from splatlab.run.team import Team
+from splatlab.run.build_splats import build_splats
+from splatlab.run.ranks.team import Team
 from splatlab.training.callbacks.lockstep import Lockstep
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.checkpoint import Checkpoint, train_photo_names
 from splatlab.training.loop import fit
+from splatlab.training.meters import Metrics
 from splatlab.training.run_module import Model
 from splatlab.training.trackers import Tracker
-
-Metrics = dict[str, Any]
 
 
 def lead(team: Team, config: RunConfig, model: Model, train: Callable[[], Metrics]) -> Metrics:
@@ -38,7 +36,7 @@ def follow(team: Team) -> Metrics:
     with _muted():
         checkpoint = Checkpoint.from_plain(team.receive())
         config = team.within_share(from_plain(checkpoint.config))
-        module = build_module(config, team.device, checkpoint, ranks=team.ranks)
+        module = build_splats(config, team.device, checkpoint, ranks=team.ranks)
         del checkpoint
         module.load_photos()
 

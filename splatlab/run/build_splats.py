@@ -1,106 +1,35 @@
 """From a config to a splat module that is ready to take steps or to render."""
 
-import gc
 import logging
 import math
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from PIL import Image
 
 from splatlab.config.convert import escaped
-from splatlab.config.schema import Accelerator, DataConfig, ModelConfig, ModelKind, RunConfig
+from splatlab.config.schema import DataConfig, ModelConfig, ModelKind, RunConfig
 from splatlab.data.cache import PhotoCache
-from splatlab.data.demo import demo_scene
-from splatlab.data.load import load_scene
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import largest_grid
 from splatlab.errors import SplatlabError, require
 from splatlab.losses import ImageLoss
+from splatlab.run.device import claim_budget
+from splatlab.run.scenes import open_scene
 from splatlab.schedule import Schedule
 from splatlab.splats.backend import ParameterLoss
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.ranks import ALONE, Ranks
-from splatlab.training.assembly import assemble
 from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.data_module import TileDataModule
-from splatlab.training.memory import MemoryPlan, claim_budget
-from splatlab.training.splat_module import SplatModule
+from splatlab.training.splats.assembly import assemble_splats
+from splatlab.training.splats.data_module import TileDataModule
+from splatlab.training.splats.memory import MemoryPlan
+from splatlab.training.splats.module import SplatModule
 
 log = logging.getLogger(__name__)
 
 
-def choose_device(accelerator: Accelerator) -> torch.device:
-    if accelerator is not Accelerator.cpu and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    require(
-        accelerator in (Accelerator.auto, Accelerator.cpu),
-        f"trainer.accelerator={accelerator.name} needs a CUDA GPU, and torch finds none. "
-        "`splatlab doctor` says what is missing.",
-    )
-    return torch.device("cpu")
-
-
-@contextmanager
-def fresh_gpu(device: torch.device) -> Iterator[None]:
-    """Jobs of a sweep share a process: each starts with its own peak, and leaves no memory held."""
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        _release_memory()
-        torch.cuda.reset_peak_memory_stats(device)
-    try:
-        yield
-    except Exception as error:
-        link: BaseException | None = error  # Hydra keeps it, and its frames would keep the splats
-        while link is not None:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
-        raise
-    finally:
-        if on_gpu:
-            _release_memory()
-            torch.cuda.set_per_process_memory_fraction(1.0, device)
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()  # they would count towards the next job's peak
-    torch.cuda.empty_cache()
-
-
-def with_demo_size(data: DataConfig, device: torch.device) -> DataConfig:
-    """The demo's size follows the device. Stated, it stays when the run moves to another."""
-    if data.path is not None:
-        return data
-    photos = list((demo_scene(data.demo, device.type == "cuda") / "images").glob("*.png"))
-    with Image.open(photos[0]) as photo:
-        return replace(data, demo=replace(data.demo, views=len(photos), size=photo.width))
-
-
-def find_scene(data: DataConfig, device: torch.device, may_have_moved: bool) -> Scene:
-    if data.path is None:
-        data = replace(data, path=str(demo_scene(data.demo, device.type == "cuda")))
-    try:
-        return load_scene(data)
-    except SplatlabError as error:
-        if not may_have_moved:
-            raise
-        raise SplatlabError(f"{error}\nIf the scene has moved, name it with data.path=.") from error
-
-
-def open_scene(data: DataConfig, device: torch.device, checkpoint: Checkpoint | None) -> Scene:
-    scene = find_scene(data, device, may_have_moved=checkpoint is not None)
-    if checkpoint is not None:
-        checkpoint.check_scene(scene)
-    return scene
-
-
-def build_module(
+def build_splats(
     config: RunConfig,
     device: torch.device,
     checkpoint: Checkpoint | None = None,
@@ -134,7 +63,7 @@ def build_module(
     budget = claim_budget(device, data.memory_budget_gib) if on_gpu else None
     first = gaussians if checkpoint is None else checkpoint.gaussians
     torch.manual_seed(config.seed)
-    model = assemble(
+    model = assemble_splats(
         scene,
         config.model,
         config.strategy,

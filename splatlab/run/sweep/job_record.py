@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock
 
 from splatlab.errors import SplatlabError
-from splatlab.files import writing
-from splatlab.training.run_folder import RunFolder, write_json
+from splatlab.files import write_json, writing
+from splatlab.training.run_folder import RunFolder
 
 NAME = "job.json"
 

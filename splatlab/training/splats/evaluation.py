@@ -1,9 +1,6 @@
 """Rendering and scoring a view a tile at a time, so that no whole frame is on the GPU."""
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor
 
 from splatlab.data.tiles import View
 from splatlab.data.upload import Uploads
@@ -11,15 +8,8 @@ from splatlab.geometry.camera import Poses
 from splatlab.metrics import FrameScores
 from splatlab.ops.photometric import Photo, composite
 from splatlab.ops.screen import Channels
-from splatlab.training.splat_model import SplatModel
-
-
-@dataclass(frozen=True)
-class EvaluatedView:
-    photo_id: int
-    scores: FrameScores  # undefined if the mask leaves no pixel
-    rendered: Tensor  # [H, W, 3] in 0..1 on the CPU, over the evaluation background
-    photo: Tensor  # likewise
+from splatlab.training.run_module import EvaluatedView
+from splatlab.training.splats.model import SplatModel
 
 
 @torch.no_grad()

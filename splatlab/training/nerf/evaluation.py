@@ -9,7 +9,7 @@ from splatlab.metrics import FrameScores
 from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color, Photo, composite
 from splatlab.ops.screen import Rendering
-from splatlab.training.evaluation import EvaluatedView
+from splatlab.training.run_module import EvaluatedView
 
 
 @torch.no_grad()

@@ -18,11 +18,12 @@ from omegaconf import DictConfig
 from splatlab.config.convert import from_hydra, read_yaml
 from splatlab.config.schema import Accelerator, RunConfig
 from splatlab.errors import SplatlabError, Stopped
+from splatlab.files import write_file
 from splatlab.run.console import console_logging
-from splatlab.run.gpu_slots import claim_gpu
-from splatlab.run.job_record import JobRecord, place
-from splatlab.run.sweep_plan import Job
-from splatlab.training.run_folder import RunFolder, write_file
+from splatlab.run.sweep.gpu_slots import claim_gpu
+from splatlab.run.sweep.job_record import JobRecord, place
+from splatlab.run.sweep.plan import Job
+from splatlab.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def _run(config: RunConfig, record: JobRecord, folder: RunFolder) -> float | Non
     (folder.path / "error.log").unlink(missing_ok=True)
     try:
         if on_gpu:
-            from splatlab.run.warm_up import warm_up  # imports Lightning
+            from splatlab.run.sweep.warm_up import warm_up  # imports Lightning
 
             warm_up(config)
         psnr = train(_going_on(config, folder))

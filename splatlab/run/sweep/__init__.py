@@ -1,0 +1,1 @@
+"""Hydra multiruns: planning their jobs, placing them in folders, and running each."""

@@ -1,0 +1,1 @@
+"""Training splats: the model, its LightningModule, and the tiles that feed it."""
