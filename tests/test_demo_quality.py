@@ -7,9 +7,9 @@ from lightning import Callback
 from splatlab.bilagrid import color_correct
 from splatlab.config.loader import compose
 from splatlab.data.demo import true_poses
-from splatlab.geometry.alignment import pose_error
 from splatlab.metrics import FrameScores
 from splatlab.run.train import train
+from tests.geometry.pose_error import pose_error
 
 
 class Keep(Callback):

@@ -61,10 +61,6 @@ class PhotoCache:
     def __len__(self) -> int:
         return len(self._photos)
 
-    @property
-    def held_bytes(self) -> int:
-        return self.bytes_of(list(self._held))
-
     def bytes_of(self, indices: Iterable[int]) -> int:
         return sum(self._sizes[i] for i in indices)
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from splatlab.data.pixels import Pixels
 from splatlab.data.tiles import Tile
 from splatlab.ops.stages import stage
+from splatlab.ops.streams import side_stream
 
 
 @cache
 def _copy_stream(device: torch.device) -> tuple["torch.cuda.Stream", "torch.cuda.Event"]:
-    return torch.cuda.Stream(device), torch.cuda.Event()
+    return side_stream(device, "tiles"), torch.cuda.Event()
 
 
 class Uploads:

@@ -1,7 +1,6 @@
 """Aligns two sets of cameras by a similarity. Poses are `[P, 4, 4]`, camera to world."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +21,6 @@ class Similarity:
         moved[..., :3, :] = self.rotation @ moved[..., :3, :]
         moved[..., :3, 3] = self.scale * moved[..., :3, 3] + self.translation
         return moved
-
-
-class PoseError(NamedTuple):
-    position: float  # mean distance, in the true poses' units
-    rotation_degrees: float  # mean angle
 
 
 def align_cameras(source: np.ndarray, target: np.ndarray) -> Similarity:
@@ -51,18 +45,6 @@ def align_cameras(source: np.ndarray, target: np.ndarray) -> Similarity:
     correlation = (rotation * of_centers).sum()
     scale = float(correlation * target_spread / source_spread) if correlation > 0 else 1.0
     return Similarity(rotation, target_mean - scale * rotation @ source_mean, scale)
-
-
-def pose_error(estimated: np.ndarray, true: np.ndarray) -> PoseError:
-    """The error that remains once `estimated` is aligned to `true`."""
-    true = np.asarray(true, np.float64)
-    difference = align_cameras(estimated, true).apply(np.asarray(estimated)) - true
-    # Unlike the arccosine of a trace, the chord stays accurate for small angles.
-    half_sines = np.linalg.norm(difference[:, :3, :3], axis=(1, 2)) / np.sqrt(8)
-    angles = np.degrees(2 * np.arcsin(half_sines.clip(max=1)))
-    return PoseError(
-        float(np.linalg.norm(difference[:, :3, 3], axis=1).mean()), float(angles.mean())
-    )
 
 
 def _standardized(centers: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:

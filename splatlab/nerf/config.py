@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum
 
-from splatlab.errors import require
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 
 
 class Marching(Enum):
@@ -16,16 +16,7 @@ class Marching(Enum):
     proposal = "proposal"
 
 
-def _require_within(config: object, prefix: str, **bounds: tuple[float, float]) -> None:
-    for name, (least, most) in bounds.items():
-        given = getattr(config, name)
-        for value in given if isinstance(given, list) else [given]:
-            rule = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
-            fits = value is None or (least <= value <= most and math.isfinite(value))
-            require(fits, f"{prefix}.{name} must be {rule}, not {value}.")
-
-
-_COUNT, _WEIGHT, _SHARE, _RESOLUTION = (1, math.inf), (0, math.inf), (0, 1), (1, 2**16)
+_COUNT, _SHARE, _RESOLUTION = (1, math.inf), (0, 1), (1, 2**16)
 
 
 @dataclass
@@ -37,8 +28,8 @@ class FieldConfig:
     width: int = 64  # of the hidden layers
 
     def __post_init__(self) -> None:
-        _require_within(self, "nerf.field", levels=(1, 32), log2_entries=(4, 24), width=_COUNT)
-        _require_within(self, "nerf.field", coarsest=_RESOLUTION, finest=_RESOLUTION)
+        require_within(self, "nerf.field", levels=(1, 32), log2_entries=(4, 24), width=_COUNT)
+        require_within(self, "nerf.field", coarsest=_RESOLUTION, finest=_RESOLUTION)
 
 
 @dataclass
@@ -56,10 +47,10 @@ class OccupancyConfig:
     least_alpha: float = 0.01  # fainter samples are dropped
 
     def __post_init__(self) -> None:
-        _require_within(self, "nerf.occupancy", resolution=(2, 512), step=(1e-4, 1), every=_COUNT)
-        _require_within(self, "nerf.occupancy", warmup_steps=_COUNT, cascades=(1, 8))
+        require_within(self, "nerf.occupancy", resolution=(2, 512), step=(1e-4, 1), every=_COUNT)
+        require_within(self, "nerf.occupancy", warmup_steps=_COUNT, cascades=(1, 8))
         shares = ("threshold", "decay", "least_transmittance", "cone_angle", "least_alpha")
-        _require_within(self, "nerf.occupancy", **dict.fromkeys(shares, _SHARE))
+        require_within(self, "nerf.occupancy", **dict.fromkeys(shares, _SHARE))
 
 
 @dataclass
@@ -80,10 +71,10 @@ class ProposalConfig:
             len(self.samples) == len(self.finest) > 0,
             "nerf.proposal.samples and .finest must each have one entry for every round.",
         )
-        _require_within(self, "nerf.proposal", samples=(2, 4096), final_samples=(2, 4096))
-        _require_within(self, "nerf.proposal", finest=_RESOLUTION, levels=(1, 32), every=_COUNT)
-        _require_within(self, "nerf.proposal", log2_entries=(4, 24), warmup_steps=_WEIGHT)
-        _require_within(self, "nerf.proposal", distortion_weight=_WEIGHT)
+        require_within(self, "nerf.proposal", samples=(2, 4096), final_samples=(2, 4096))
+        require_within(self, "nerf.proposal", finest=_RESOLUTION, levels=(1, 32), every=_COUNT)
+        require_within(self, "nerf.proposal", log2_entries=(4, 24), warmup_steps=NOT_NEGATIVE)
+        require_within(self, "nerf.proposal", distortion_weight=NOT_NEGATIVE)
 
 
 @dataclass
@@ -95,8 +86,10 @@ class AdamConfig:
     weight_decay: float = 2e-9  # enough to clear the entries that no ray reaches
 
     def __post_init__(self) -> None:
-        _require_within(self, "nerf.adam", lr=_WEIGHT, warmup_steps=_WEIGHT, weight_decay=_WEIGHT)
-        _require_within(self, "nerf.adam", final_lr_fraction=_SHARE, beta2=(0, 0.99999))
+        require_within(
+            self, "nerf.adam", lr=NOT_NEGATIVE, warmup_steps=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE
+        )
+        require_within(self, "nerf.adam", final_lr_fraction=_SHARE, beta2=(0, 0.99999))
 
     def rate(self, step: int, progress: float) -> float:
         warmth = min((step + 1) / max(self.warmup_steps, 1), 1)
@@ -121,7 +114,7 @@ class NerfConfig:
     field: FieldConfig = field(default_factory=FieldConfig)  # last, since it hides `field` here
 
     def __post_init__(self) -> None:
-        _require_within(self, "nerf", samples_per_step=_COUNT, render_rays=_COUNT)
-        _require_within(self, "nerf", box_scale=(0.01, 100), mask_weight=_WEIGHT)
-        _require_within(self, "nerf", near=_WEIGHT, far=(0, 1e5))
+        require_within(self, "nerf", samples_per_step=_COUNT, render_rays=_COUNT)
+        require_within(self, "nerf", box_scale=(0.01, 100), mask_weight=NOT_NEGATIVE)
+        require_within(self, "nerf", near=NOT_NEGATIVE, far=(0, 1e5))
         require(self.near < self.far, "nerf.near must be less than nerf.far.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning
 from splatlab.ops.binning import CountedTile, SortedTile
+from splatlab.ops.streams import side_stream
 
 # Below this, a sort takes the GPU less time than changing streams takes the host.
 _LEAST_OVERLAPS_AHEAD = 400_000
@@ -42,7 +42,7 @@ class TileSorter:
     @contextmanager
     def _sorting_aside(self, index: int, tile: CountedTile) -> Iterator[None]:
         device = self._splats.device
-        main, side = torch.cuda.current_stream(device), _side_stream(device)
+        main, side = torch.cuda.current_stream(device), side_stream(device, "sort")
         result, keys = binning.sort_buffers(tile)
         side.wait_stream(main)
         try:
@@ -52,8 +52,3 @@ class TileSorter:
             yield
         finally:
             main.wait_stream(side)
-
-
-@cache
-def _side_stream(device: torch.device) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(device)

@@ -41,3 +41,13 @@ def console_logging() -> Iterator[None]:
         for logger in loggers:
             logger.removeHandler(handler)
             logger.setLevel(logging.NOTSET)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """No notes, no warnings, and no progress bar while photos load."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -78,7 +78,7 @@ class Steps:
             except Diverged:
                 raise
             except SplatlabError:  # such as a photo or a rank that has gone
-                if options.save and module.is_finite() and checkpoints.try_to_save():
+                if options.save and module.is_worth_saving() and checkpoints.try_to_save():
                     log.info("Step %d is saved. %s", model.steps_done, go_on)
                 raise
             finally:

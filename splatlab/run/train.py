@@ -51,7 +51,7 @@ def train(
         try:
             if team.ranks.rank > 0:
                 return follow(team)
-            run = Run(config, team.device, gaussians, team)
+            run = Run(config, team, gaussians)
             if team.strategy is None:
                 return run.train(callbacks)
             return lead(team, run.config, run.model, partial(run.train, callbacks))
@@ -62,14 +62,8 @@ def train(
 class Run:
     """Building one writes nothing, so a run that cannot start leaves no folder behind."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        device: torch.device,
-        gaussians: Gaussians | None = None,
-        team: Team | None = None,
-    ) -> None:
-        self._team = team = team or Team(device)
+    def __init__(self, config: RunConfig, team: Team, gaussians: Gaussians | None = None) -> None:
+        self._team, device = team, team.device
         self._start, checkpoint = find_start(config)
         self.config = config = replace(config, data=with_demo_size(config.data, device))
         self.module: RunModule

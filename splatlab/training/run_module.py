@@ -80,8 +80,8 @@ class RunModule(LightningModule, ABC):
     def evaluate(self, view: View) -> EvaluatedView: ...
 
     @abstractmethod
-    def is_finite(self) -> bool:
-        """Whether the parameters are worth saving."""
+    def is_worth_saving(self) -> bool:
+        """After a failure: whether the parameters are finite, and no step is half done."""
 
     @property
     @abstractmethod

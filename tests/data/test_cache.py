@@ -72,7 +72,7 @@ def test_threads_share_one_bounded_cache(root, decodes):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(fetch, np.random.default_rng(0).integers(8, size=200)))
-    assert cache.held_bytes == 3 * PHOTO * GIB
+    assert cache.bytes_of(cache._held) == 3 * PHOTO * GIB
     assert len(decodes) == 8
 
 

@@ -3,7 +3,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from splatlab.errors import SplatlabError
-from splatlab.geometry.alignment import Similarity, align_cameras, pose_error
+from splatlab.geometry.alignment import Similarity, align_cameras
+from tests.geometry.pose_error import pose_error
 
 MOVE = Similarity(Rotation.from_rotvec([2, -1, 0.5]).as_matrix(), np.array([5e5, -4, 1]), 3.0)
 

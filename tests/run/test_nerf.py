@@ -13,12 +13,13 @@ from splatlab.cli import main
 from splatlab.config.loader import compose
 from splatlab.data.demo import true_poses
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.geometry.alignment import pose_error
 from splatlab.run.device import choose_device
 from splatlab.run.evaluate import evaluate, table
 from splatlab.run.export import export
+from splatlab.run.ranks.team import Team
 from splatlab.run.train import Run
 from tests.data import captures
+from tests.geometry.pose_error import pose_error
 from tests.run import runs
 
 TINY = [
@@ -48,7 +49,7 @@ def run(scene, out, *overrides, **options):
 def demo_run(out, *overrides):
     quiet = ["logger=csv", "trainer.val_check_interval=0", "trainer.save=false", f"out={out}"]
     config = compose([*quiet, "trainer.initial_scores=false", *overrides])
-    started = Run(config, choose_device(config.trainer.accelerator))
+    started = Run(config, Team(choose_device(config.trainer.accelerator)))
     return started.train(), started
 
 

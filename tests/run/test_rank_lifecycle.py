@@ -12,7 +12,9 @@ import psutil
 import pytest
 
 from splatlab.cli import main
+from splatlab.data import parallel
 from splatlab.errors import SplatlabError
+from splatlab.run.console import muted
 from splatlab.training.ranks import pulse
 from splatlab.training.splats.model import SplatModel
 from tests.run.launched import first_steps
@@ -67,9 +69,21 @@ def send(number, _):
 
 def test_one_rank_writes_and_logs(unbroken):
     nodes = unbroken.parents[1]
-    assert "2 ranks exchanged" in (nodes / "0.out").read_text()
+    said = (nodes / "0.out").read_text()
+    assert said.startswith("Waiting for all 2 ranks to meet at 127.0.0.1:")
+    assert "2 ranks exchanged" in said
     assert len(list(unbroken.glob("wandb/offline-run-*"))) == 1
     assert not (nodes / "1.out").read_text() and not list((nodes / "1").iterdir())
+
+
+def test_only_the_first_rank_draws_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(parallel, "_bar", partial(parallel._bar, delay=0))
+    parallel.map_photos(abs, [-1], "first")
+    with muted():
+        assert parallel.map_photos(abs, [-1], "second") == [1]
+    drawn = capsys.readouterr().err
+    assert "first" in drawn and "second" not in drawn
 
 
 def test_torchrun(scene, unbroken, tmp_path):
@@ -102,9 +116,10 @@ def test_a_signal_to_one_rank_stops_all_and_only_the_first_needs_the_run(scene, 
 
 
 def test_a_dead_rank_ends_the_run_which_resumes_on_one_device(scene, unbroken, tmp_path):
+    warn = At(2, lambda _: ranks_started_here()[0].send_signal(signal.SIGUSR2))  # as Slurm may
     kill = At(6, lambda _: ranks_started_here()[0].kill())
     with pytest.raises(SplatlabError, match="Rank 1 was ended by SIGKILL"):
-        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[kill])
+        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[warn, kill])
     assert saved(tmp_path)["model"]["steps_done"] == 6 and not ranks_started_here()
     metrics = resume(tmp_path, "trainer.devices=1")
     assert metrics["psnr"] == pytest.approx(metrics_of(unbroken)["psnr"], abs=0.01)

@@ -12,8 +12,10 @@ from splatlab.cli import main
 from splatlab.data.load import load_scene
 from splatlab.data.options import SceneOptions
 from splatlab.errors import SplatlabError
-from splatlab.geometry.alignment import align_cameras, pose_error
+from splatlab.geometry.alignment import align_cameras
 from splatlab.sfm import command, job
+from splatlab.sfm.scratch import scratch_in
+from tests.geometry.pose_error import pose_error
 from tests.run.runs import metrics_of, run
 from tests.sfm import footage
 from tests.sfm.footage import FOCAL
@@ -101,18 +103,18 @@ def test_photos_that_share_nothing_get_advice_and_leave_nothing(tmp_path, capsys
 
 
 @needs_pycolmap
-@pytest.mark.parametrize("victim", ["command", "solver"])
-def test_ctrl_c_or_a_crash_leaves_no_process_and_no_files(photos, victim, monkeypatch, capsys):
+@pytest.mark.parametrize("number", [None, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_or_a_crash_leaves_no_process_and_no_files(photos, number, monkeypatch, capsys):
     others, solvers = psutil.Process().children(), []
 
     def strike(lines):
         next(iter(lines))
         solvers.extend(child for child in psutil.Process().children() if child not in others)
-        solvers[0].kill() if victim == "solver" else signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(number) if number else solvers[0].kill()
 
     monkeypatch.setattr(job, "_show_progress", strike)
-    assert sfm(photos, "out") == (1 if victim == "solver" else 130)
-    assert ("COLMAP stopped with status -9" in capsys.readouterr().err) == (victim == "solver")
+    assert sfm(photos, "out") == (128 + number if number else 1)
+    assert ("COLMAP stopped with status -9" in capsys.readouterr().err) == (number is None)
     assert not solvers[0].is_running() and not os.listdir()  # noqa: PTH208
 
 
@@ -123,6 +125,8 @@ def test_ctrl_c_or_a_crash_leaves_no_process_and_no_files(photos, victim, monkey
         ("", "in out", "in does not exist"),
         ("in/a.jpg", "in in/scene", "is inside in"),
         ("in/a.jpg out/mine.txt", "in out", "not an empty folder"),
+        ("in/a.jpg out/unfinished-novel/a.txt", "in out", "not an empty folder"),
+        ("in/a.jpg out", "in out", "not an empty folder"),
         ("in/a.jpg", "in out", "gives 0 usable photos"),
         ("in/a.jpg", "in/a.jpg out", "neither a folder of photos nor a video"),
         ("in/a.jpg", "in out --frames 9", "--frames is for a video"),
@@ -139,6 +143,16 @@ def test_mistakes_are_named_and_change_nothing(files, arguments, message, tmp_pa
     assert sfm(*arguments.split()) == 1
     assert message in capsys.readouterr().err
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_second_try_clears_a_dead_ones_files_and_spares_a_live_ones(tmp_path):
+    with scratch_in(tmp_path / "live") as first:
+        shutil.copytree(tmp_path / "live", tmp_path / "dead")  # the same files, and no holder
+        with pytest.raises(SplatlabError, match="Another process"), scratch_in(tmp_path / "live"):
+            pass
+        assert first.is_dir()
+    with scratch_in(tmp_path / "dead") as second:
+        assert list((tmp_path / "dead").iterdir()) == [second]
 
 
 def test_without_pycolmap_it_says_what_to_install(photos, monkeypatch, capsys):

@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from splatlab.data.rays.options import MOST_WORKERS
 from splatlab.data.rays.samplers import RaySampler
 from splatlab.data.rays.workers import BlockWriters, Packing
 from splatlab.ops.stages import stage
+from splatlab.ops.streams import side_stream
 
 _BLOCK_STEPS = MOST_WORKERS
 _BLOCK_RAYS = 2**21  # at most, unless one step has more
@@ -36,7 +36,7 @@ class RayFeeder:
     ) -> None:
         self._dataset, self._sampler, self._device = dataset, sampler, device
         self._workers, self._pin_memory = workers, pin_memory and device.type == "cuda"
-        self._stream = _side_stream(device) if device.type == "cuda" else None
+        self._stream = side_stream(device, "rays") if device.type == "cuda" else None
         self._scenes, steps = len(dataset.photos.scenes), sampler.steps
         fitting = _BLOCK_RAYS // (self._scenes * sampler.batch_size)
         # A short run gets short blocks, so that its loading is still spread over its steps.
@@ -98,8 +98,3 @@ class RayFeeder:
                     pinned.numpy()[:] = data.numpy()  # torch's copy would wake a pool of threads
                     uploaded = pinned.to(self._device, non_blocking=True)
             yield packing.views(uploaded)
-
-
-@cache
-def _side_stream(device: torch.device) -> "torch.cuda.Stream":
-    return torch.cuda.Stream(device)

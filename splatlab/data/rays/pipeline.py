@@ -1,10 +1,9 @@
 """Choosing and opening a ray source."""
 
-import os
-
 import torch
 
 from splatlab.data.cache import free_ram
+from splatlab.data.parallel import photo_threads
 from splatlab.data.rays.dataset import RayDataset, SceneDataset
 from splatlab.data.rays.feeder import RayFeeder
 from splatlab.data.rays.options import RayOptions, RaySource, Sampling
@@ -46,7 +45,7 @@ class RayPipeline:
             return None
         if self._options.workers is not None:
             return self._options.workers
-        return min(len(os.sched_getaffinity(0)) // 2, _USUAL_WORKERS)
+        return min(photo_threads() // 2, _USUAL_WORKERS)
 
     def open(self) -> RayDataset:
         if self._dataset is None:

@@ -5,13 +5,17 @@ import signal
 import sys
 import threading
 
+from splatlab.errors import REQUEUE, SplatlabError, Stopped
+
 
 def main(accelerator: str, devices: str, nodes: str, share_gpu: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent has the terminal to say so
+    if REQUEUE is not None:  # Slurm may send it to every process; the parent stops the run for it
+        signal.signal(REQUEUE, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
+    # These take seconds, in which the parent may die.
     from splatlab.config.schema import Accelerator, RunConfig, TrainerConfig
-    from splatlab.errors import SplatlabError, Stopped
     from splatlab.run.train import train
 
     placing = TrainerConfig(

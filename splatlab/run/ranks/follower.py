@@ -1,13 +1,12 @@
 """The ranks other than the first. They read the scene, and nothing of the run's folder."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from splatlab.config.convert import from_plain, to_plain
 from splatlab.config.schema import RunConfig
 from splatlab.errors import Stopped
 from splatlab.run.build_splats import build_splats
+from splatlab.run.console import muted
 from splatlab.run.ranks.team import Team
 from splatlab.training.callbacks.lockstep import Lockstep
 from splatlab.training.callbacks.stop_request import StopRequest
@@ -33,7 +32,7 @@ def lead(team: Team, config: RunConfig, model: Model, train: Callable[[], Metric
 
 def follow(team: Team) -> Metrics:
     """Take the steps in silence. Returns the first rank's metrics."""
-    with _muted():
+    with muted():
         checkpoint = Checkpoint.from_plain(team.receive())
         config = team.within_share(from_plain(checkpoint.config))
         module = build_splats(config, team.device, checkpoint, ranks=team.ranks)
@@ -49,12 +48,3 @@ def follow(team: Team) -> Metrics:
     if stopped:
         raise Stopped(*stopped)
     return metrics
-
-
-@contextmanager
-def _muted() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -8,16 +8,12 @@ Plain = dict[str, Any]
 _EXACT = {"_target_": "splatlab.data.tiling.ExactTiling"}
 _PER_TILE = "splatlab.data.tiling.PerTileTiling"
 _VIEWER_KEYS = ("viewer", "viewer_host", "viewer_port")
-_ONE_NODE = {"num_nodes": 1, "share_gpu": False}
 
 
 def experiment(config: Plain) -> Plain:
     """A plain config without the settings that only say where and how often it is written."""
     kept = _without(config, "out", "overwrite", "repeat", "logger", *_VIEWER_KEYS)
-    # Records of earlier releases lack these keys, and must still match their jobs.
-    unused = [key for key, value in _ONE_NODE.items() if config["trainer"].get(key) == value]
-    periods = ("checkpoint_every", "checkpoint_minutes")
-    kept["trainer"] = _without(config["trainer"], *periods, *unused)
+    kept["trainer"] = _without(config["trainer"], "checkpoint_every", "checkpoint_minutes")
     if path := config["data"]["path"]:
         kept["data"] = config["data"] | {"path": str(Path(path).expanduser().absolute())}
     return kept

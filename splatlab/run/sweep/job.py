@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 
 from splatlab.config.convert import from_hydra, read_yaml
 from splatlab.config.schema import Accelerator, RunConfig
-from splatlab.errors import SplatlabError, Stopped
+from splatlab.errors import REQUEUE, SplatlabError, Stopped
 from splatlab.files import write_file
 from splatlab.run.console import console_logging
 from splatlab.run.sweep.gpu_slots import claim_gpu
@@ -86,7 +86,7 @@ def _run(config: RunConfig, record: JobRecord, folder: RunFolder) -> float | Non
         psnr = train(_going_on(config, folder))
     except Stopped as stop:
         record.write(folder.path, "stopped", str(stop).partition(" Go on")[0])
-        if stop.signal == getattr(signal, "SIGUSR2", None):
+        if stop.signal == REQUEUE:
             signal.raise_signal(stop.signal)  # the checkpoint is saved: now submitit may requeue
         raise
     except Exception as error:

@@ -3,7 +3,6 @@
 CUDA loads torch's kernels at their first use, and torch's profiler slows launches after its own.
 """
 
-import logging
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 from lightning import Callback
 
 from splatlab.config.schema import LoggerBackend, ModelKind, RunConfig
+from splatlab.run.console import muted
 from splatlab.run.train import train
 
 _STEPS = 6
@@ -48,10 +48,6 @@ def warm_up(config: RunConfig) -> None:
         trainer=trainer,
         logger=replace(config.logger, backend=LoggerBackend.csv),
     )
-    logging.disable(logging.WARNING)
-    try:
-        # Whatever is wrong with the job, the job itself will say.
-        with tempfile.TemporaryDirectory() as out, suppress(Exception):
-            train(replace(config, out=out), callbacks=[_SkipScoring()])
-    finally:
-        logging.disable(logging.NOTSET)
+    # Whatever is wrong with the job, the job itself will say.
+    with muted(), tempfile.TemporaryDirectory() as out, suppress(Exception):
+        train(replace(config, out=out), callbacks=[_SkipScoring()])

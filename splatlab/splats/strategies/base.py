@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from splatlab.errors import require
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.schedule import Schedule
 from splatlab.splats.state import SplatState
 
@@ -42,7 +42,9 @@ class Strategy(ABC):
         require(self.refine_every >= 1, "strategy.refine_every must be at least 1.")
         require(0 < self.init_opacity < 1, "strategy.init_opacity must be between 0 and 1.")
         require(0 < self.min_opacity < 1, "strategy.min_opacity must be between 0 and 1.")
-        require(self.init_scale > 0, "strategy.init_scale must be positive.")
+        require(0 < self.init_scale < math.inf, "strategy.init_scale must be above 0.")
+        others = ("refine_start", "refine_stop", "opacity_regularizer", "scale_regularizer")
+        require_within(self, "strategy", **dict.fromkeys(others, NOT_NEGATIVE))
 
     @property
     def uses_absgrad(self) -> bool:

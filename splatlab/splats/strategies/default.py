@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from splatlab.errors import require
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.splats.state import SplatState
 from splatlab.splats.strategies.base import StepContext, Strategy
@@ -29,6 +29,9 @@ class DefaultStrategy(Strategy):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.reset_every >= 1, "strategy.reset_every must be at least 1.")
+        for name in ("split_size", "prune_size"):
+            require(getattr(self, name) > 0, f"strategy.{name} must be above 0.")
+        require_within(self, "strategy", grow_gradient=NOT_NEGATIVE)
 
     @property
     def uses_absgrad(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from splatlab.errors import NOT_NEGATIVE, require_within
 from splatlab.splats.state import SplatState
 from splatlab.splats.strategies.base import StepContext, Strategy
 
@@ -24,6 +25,10 @@ class MCMCStrategy(Strategy):
     scale_regularizer: float = 0.01
     growth: float = 0.05
     noise_lr: float = 5e5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(self, "strategy", growth=NOT_NEGATIVE, noise_lr=NOT_NEGATIVE)
 
     def noise_scale(self, means_lr: float) -> float:
         return self.noise_lr * means_lr

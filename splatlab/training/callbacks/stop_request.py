@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-REQUEUE = getattr(signal, "SIGUSR2", None)  # submitit's warning that a job's time is up
+from splatlab.errors import REQUEUE
 
 
 class StopRequest(Callback):

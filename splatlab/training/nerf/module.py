@@ -48,7 +48,7 @@ class NerfModule(RunModule):
             self.model.fields[scene], view, self.model.evaluation_background(scene)
         )
 
-    def is_finite(self) -> bool:
+    def is_worth_saving(self) -> bool:
         return all(values.isfinite().all() for values in self.model.network.parameters())
 
     @property

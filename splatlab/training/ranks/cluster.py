@@ -27,6 +27,10 @@ class Place:
     starts_others: bool  # the other ranks of its node
 
     @property
+    def endpoint(self) -> str:
+        return f"{self.address}:{self.port}"
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.IPv4Address(self.address).is_loopback

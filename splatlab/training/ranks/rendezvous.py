@@ -40,7 +40,7 @@ def open_store(place: Place) -> tuple[dist.Store, Place]:
         store = dist.TCPStore(place.address, place.port, None, is_master, **options)
     except (OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise SplatlabError(f"The ranks cannot meet at {_where(place)}: {cause}") from None
+        raise SplatlabError(f"The ranks cannot meet at {place.endpoint}: {cause}") from None
     if not is_torchruns:
         return store, place
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -59,7 +59,7 @@ def wait_for_all(store: dist.Store, place: Place, death: Callable[[], str | None
             raise SplatlabError(f"{cause} It had not joined the run yet.")
         require(
             time.monotonic() < deadline,
-            f"Only {joined} of {place.size} ranks came to {_where(place)} in {_JOIN_MINUTES} min.",
+            f"Only {joined} of {place.size} ranks met at {place.endpoint} in {_JOIN_MINUTES} min.",
         )
         time.sleep(_POLL_SECONDS)
         joined = store.add("joined", 0)
@@ -105,7 +105,3 @@ def _interface(variable: str, place: Place) -> Iterator[None]:
     finally:
         if sets:
             del os.environ[variable]
-
-
-def _where(place: Place) -> str:
-    return f"{place.address}:{place.port}"

@@ -1,5 +1,6 @@
 """The Lightning strategy of a run on several devices."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -14,6 +15,8 @@ from splatlab.training.ranks import rendezvous
 from splatlab.training.ranks.cluster import Place
 from splatlab.training.ranks.launcher import Children
 from splatlab.training.ranks.pulse import SILENCE, Pulse
+
+log = logging.getLogger(__name__)
 
 _LONGEST_SILENCE = timedelta(minutes=2)
 _LONGEST_WAIT = timedelta(days=7)  # for a rank that lives: it may compile, validate or be paused
@@ -54,6 +57,8 @@ class TileStrategy(SingleDeviceStrategy):
             store, place = rendezvous.open_store(self._place)
             if place.starts_others:
                 stack.enter_context(children.running(command, place, devices - 1))
+            if place.rank == 0 and (place.size > devices or not place.starts_others):
+                log.info("Waiting for all %d ranks to meet at %s.", place.size, place.endpoint)
             try:
                 rendezvous.wait_for_all(store, place, children.death)
                 group = Group(rendezvous.gloo_backend(store, "steps", place, _LONGEST_WAIT))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 
 from splatlab.bilagrid.correction import GridConfig
-from splatlab.errors import require
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.sh import MAX_DEGREE
 from splatlab.ops.photometric import Color
 from splatlab.poses import PoseConfig
@@ -67,4 +67,4 @@ class SplatConfig:
         require(0 <= degree <= MAX_DEGREE, f"model.sh_degree must be 0 to 3, not {degree}.")
         require(self.sh_degree_every >= 0, "model.sh_degree_every must not be negative.")
         require(0 <= self.ssim_weight <= 1, "model.ssim_weight must be between 0 and 1.")
-        require(self.depth_weight >= 0, "model.depth_weight must not be negative.")
+        require_within(self, "model", depth_weight=NOT_NEGATIVE)

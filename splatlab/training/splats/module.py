@@ -69,7 +69,7 @@ class SplatModule(RunModule):
     def load_photos(self) -> None:
         self.data.cache.warm()
 
-    def is_finite(self) -> bool:
+    def is_worth_saving(self) -> bool:
         model = self.model
         return model.is_whole and all(values.isfinite().all() for values in model.state.params)
 
