@@ -7,7 +7,8 @@ import sys
 import pytest
 import yaml
 
-from splatlab.cli import main
+from splatlab.cli import _parsers, main
+from splatlab.cli.signals import unwinding
 from splatlab.errors import Stopped
 from splatlab.files import resource_dir
 from splatlab.run import launch
@@ -39,9 +40,7 @@ def test_help_loads_nothing_heavy():
     assert "argparse" in modules and not modules & {"torch", "hydra", "numpy"}
 
 
-@pytest.mark.parametrize(
-    "name", ["train", "eval", "export", "report", "doctor", "calibrate", "bench"]
-)
+@pytest.mark.parametrize("name", _parsers()[1])
 def test_each_command_has_help(name, capsys):
     with pytest.raises(SystemExit) as left:
         main([name, "--help"])
@@ -56,9 +55,46 @@ def test_bad_usage_exits_with_two(argv):
     assert left.value.code == 2
 
 
-@pytest.mark.parametrize("flag", [["--cfg"], ["--cfg", "job"]])
-def test_cfg_prints_the_resolved_config(flag, capsys):
-    assert main(["train", "data.grid=3", *flag]) == 0
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("render run out=a.mp4", "use --out a.mp4"),
+        ("export run out=there", "use --out there"),
+        ("eval run out=a.json", "use --out a.json"),
+        ("view run viewer_port=9", "use --port 9"),
+        ("eval run --download", "is for --lpips"),
+        ("export run --out a.ply", "looks like a file"),
+        ("export run --out other", "would replace other/sparse/0."),
+        ("export --format ply,spz run --out other", "run does not exist"),
+        ("export run --out other --overwrite", "run does not exist"),
+        ("eval --lpips vgg run", "run does not exist"),
+    ],
+)
+def test_options_are_checked_before_the_run_is_read(line, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other/sparse/0").mkdir(parents=True)
+    assert main(line.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_second_signal_spares_the_clearing_up_and_nohup_holds():
+    before, cleared = signal.signal(signal.SIGHUP, signal.SIG_IGN), False
+    try:
+        with pytest.raises(Stopped, match="SIGTERM"), unwinding():
+            signal.raise_signal(signal.SIGHUP)
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                signal.raise_signal(signal.SIGTERM)
+                cleared = True
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert cleared and signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN
+
+
+@pytest.mark.parametrize("line", ["data.grid=3 --cfg", "data.grid=3 --cfg job", "-c data.grid=3"])
+def test_cfg_prints_the_resolved_config(line, capsys):
+    assert main(["train", *line.split()]) == 0
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["recipe"], config["data"]["grid"]) == ("demo", 3)
 

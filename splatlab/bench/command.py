@@ -6,6 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _KINDS = ("ops", "step", "rays", "scene")
+_OUT = Path("outputs/bench")
+_EXAMPLES = """examples:
+  splatlab bench ops --quick --only slice
+  splatlab bench step data.path=garden model.init_ply=runs/garden/splats.ply
+  splatlab bench step data.path=garden --vary data.grid=1 --vary 'data.grid=3 kernels=stock'
+  splatlab bench rays data.path=lego
+  splatlab bench scene garden big --size 5187 3361 --photos 24
+
+Each kind has its own --help."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -33,36 +42,48 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="splatlab bench", description="Time ops and steps.")
+    parser = argparse.ArgumentParser(
+        "splatlab bench",
+        description="Time kernels and training steps.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     kinds = parser.add_subparsers(dest="kind", required=True)
 
-    ops = kinds.add_parser("ops", help="every variant of every op (the default)")
-    ops.add_argument("--photo", type=Path, help="the photo to slice; by default the demo's")
-    ops.add_argument("--only", help="words that a row's name must hold; not:WORD excludes")
-    ops.add_argument("--quick", action="store_true", help="one size of each op")
+    def kind(name: str, summary: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return kinds.add_parser(name, help=summary, description=description)
 
-    step = kinds.add_parser("step", help="whole training steps, without densification")
-    step.add_argument("overrides", nargs="*", help="such as data.path=DIR model.init_ply=FILE")
-    step.add_argument(
+    ops = kind("ops", "time every variant of every op (the default)")
+    add = ops.add_argument
+    add("--photo", type=Path, metavar="FILE", help="the photo to slice (the demo's)")
+    add("--only", metavar="WORDS", help="that a row's name must hold; not:WORD excludes")
+    add("--quick", action="store_true", help="one size of each op")
+
+    step = kind("step", "time whole training steps, without densification")
+    add = step.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="as data.path=DIR model.init_ply=FILE")
+    add(
         "--vary",
         action="append",
         metavar="OVERRIDES",
         help="one row's further overrides; by default, each fusion is turned on in turn",
     )
-    step.add_argument("--steps", type=_positive, default=1000, help="timed steps a row")
-    step.add_argument("--profile", action="store_true", help="also list the costliest kernels")
+    add("--steps", type=_positive, default=1000, metavar="N", help="timed steps a row (1000)")
+    add("--profile", action="store_true", help="also list the costliest kernels")
 
-    rays = kinds.add_parser("rays", help="each ray source, against loading a ray at a time")
-    rays.add_argument("overrides", nargs="*", help="such as data.path=DIR data.rays.workers=4")
-    rays.add_argument("--steps", type=_positive, default=1024, help="batches from each source")
-    for command in (ops, step, rays):
-        command.add_argument("--out", type=Path, default=Path("outputs/bench"), help="for results")
+    rays = kind("rays", "time each ray source, against loading a ray at a time")
+    add = rays.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="as data.path=DIR data.rays.workers=4")
+    add("--steps", type=_positive, default=1024, metavar="N", help="batches a source (1024)")
+    for add in (ops.add_argument, step.add_argument, rays.add_argument):
+        add("--out", type=Path, default=_OUT, metavar="DIR", help="for results (%(default)s)")
 
-    scene = kinds.add_parser("scene", help="copy a scene with larger or more photos")
-    scene.add_argument("scene", type=Path)
-    scene.add_argument("out", type=Path, help="a new folder")
-    scene.add_argument("--size", type=_positive, nargs=2, metavar=("WIDTH", "HEIGHT"))
-    scene.add_argument("--photos", type=_positive, help="how many; photos repeat if need be")
+    add = kind("scene", "copy a scene with larger or more photos").add_argument
+    add("scene", type=Path, metavar="SCENE", help="a scene, as for data.path")
+    add("out", type=Path, metavar="OUT", help="a new folder")
+    add("--size", type=_positive, nargs=2, metavar=("WIDTH", "HEIGHT"), help="of the new photos")
+    add("--photos", type=_positive, metavar="N", help="how many; photos repeat if need be")
     return parser
 
 

@@ -19,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Spinning threads make CPU training many times slower once anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     parser, commands = _parsers()
-    if not argv or argv[0] not in commands:
+    if not argv:
+        parser.exit(2, parser.format_help())
+    if argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or an error, and exits
     try:
         with console_logging():
@@ -42,7 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser("splatlab", description="Train 3D Gaussian splats in tiles.")
+    parser = argparse.ArgumentParser(
+        "splatlab",
+        description="Train 3D Gaussian splats in tiles.",
+        epilog="`splatlab train` alone trains a demo. Each command has its own --help.",
+    )
     parser.add_argument("--version", action="version", version=f"splatlab {__version__}")
     commands = Commands(parser)
     for group in (sfm, train, view, render, results, machine):

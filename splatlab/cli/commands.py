@@ -1,7 +1,11 @@
 """What the subcommands' parsers share."""
 
 import argparse
+import os
 from collections.abc import Callable
+from pathlib import Path
+
+from splatlab.errors import require
 
 Handler = Callable[[argparse.Namespace], int | None]
 
@@ -25,6 +29,27 @@ class Commands:
         return parser
 
 
-def reads_run(parser: argparse.ArgumentParser, examples: str) -> None:
-    parser.add_argument("path", metavar="RUN", help="a run folder or a checkpoint")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=examples)
+def user_path(text: str) -> Path:
+    """A shell leaves the `~` in `--out=~/scene`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def reads_run(
+    parser: argparse.ArgumentParser, name: str = "RUN", kinds: str = "a run folder or a checkpoint"
+) -> None:
+    parser.add_argument("path", type=user_path, metavar=name, help=kinds)
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="KEY=VALUE",
+        help="overrides of the run's settings, such as data.path=DIR for a scene that has moved",
+    )
+
+
+def overrides_of(arguments: argparse.Namespace, **options: str) -> list[str]:
+    """Refuses the keys that only training reads, and names the option that each stands for."""
+    for override in arguments.overrides:
+        key, _, value = override.partition("=")
+        require(key not in options, f"{key}= is for training. Here, use {options.get(key)} {value}")
+    return arguments.overrides

@@ -4,10 +4,16 @@ import argparse
 
 from splatlab.cli.commands import Commands
 
+_DOCTOR = "It uses no network, and exits with 0 if GPU training can start, else with 1."
+_CALIBRATE = """This is optional, and matters only with model.bilagrid=true. It times the kernels'
+launch shapes, and keeps the best in splatlab's cache for later runs on this kind of card."""
+
 
 def register(commands: Commands) -> None:
-    commands.add("doctor", "say what is present and missing for GPU training", _doctor)
-    commands.add("calibrate", "tune the bilateral grid's kernels for this GPU", _calibrate)
+    commands.add("doctor", "say what is present and missing for GPU training", _doctor, _DOCTOR)
+    commands.add(
+        "calibrate", "tune the bilateral grid's kernels for this GPU", _calibrate, _CALIBRATE
+    )
     commands.add("bench", "time kernels and training steps", None)  # it parses for itself
 
 

@@ -4,62 +4,106 @@ import argparse
 import logging
 from pathlib import Path
 
-from splatlab.cli.commands import Commands, reads_run
+from splatlab.cli.commands import Commands, overrides_of, reads_run, user_path
+from splatlab.cli.signals import unwinding
+from splatlab.errors import require
 
 log = logging.getLogger(__name__)
 
+_EXPORTED = {name: f"splats.{name}" for name in ("ply", "splat", "spz")} | {"colmap": "sparse/0"}
+
+_EVAL_HELP = """examples:
+  splatlab eval runs/garden                                  PSNR and SSIM of each held-out photo
+  splatlab eval runs/garden --lpips vgg --out scores.json
+  splatlab eval runs/garden data.grid=3                      in tiles, for a smaller GPU"""
+
+_EXPORT_HELP = """formats:
+  ply      splats.ply, in full precision: for editors and other trainers
+  spz      splats.spz, compressed: for sharing
+  splat    splats.splat, without view-dependent colour: for simple web viewers
+  colmap   sparse/0, the cameras, refined if the run refined them; this one needs the scene
+
+examples:
+  splatlab export runs/garden                                all, in runs/garden/export
+  splatlab export runs/garden --format ply,spz --out shared"""
+
+_REPORT_HELP = """The files go into DIR. Runs that differ only in their seed are one row.
+
+examples:
+  splatlab report runs/tiling
+  splatlab report runs/tiling --baseline 'data.grid=2 tiling=exact'
+  splatlab report runs                                       every run under that folder"""
+
 
 def register(commands: Commands) -> None:
-    evaluate = commands.add("eval", "score a run on its held-out photos", _evaluate)
-    reads_run(evaluate, "such as data.path=DIR for a scene that has moved, or data.grid=3")
-    evaluate.add_argument(
-        "--json", type=Path, metavar="FILE", help="where to write the scores (RUN/eval.json)"
-    )
-    evaluate.add_argument(
-        "--lpips", nargs="?", const="alex", choices=["alex", "vgg"], help="also LPIPS (alex)"
-    )
-    evaluate.add_argument(
-        "--download", action="store_true", help="let torchvision fetch LPIPS's missing weights"
-    )
+    parser = commands.add("eval", "score a run on its held-out photos", _evaluate, _EVAL_HELP)
+    reads_run(parser)
+    add = parser.add_argument
+    add("--out", type=user_path, metavar="FILE", help="for the scores, as JSON (RUN/eval.json)")
+    add("--lpips", choices=["alex", "vgg"], help="also LPIPS, with this backbone")
+    add("--download", action="store_true", help="let torchvision fetch LPIPS's missing weights")
 
-    export = commands.add(
-        "export", "write a run's splats and cameras in the input's coordinates", _export
-    )
-    reads_run(export, "such as data.path=DIR for a scene that has moved")
-    formats = ["ply", "splat", "spz", "colmap"]
-    export.add_argument("--format", nargs="+", choices=formats, default=formats, help="(all)")
-    export.add_argument("--out", type=Path, metavar="DIR", help="(RUN/export)")
+    summary = "write a run's splats and cameras in the input's coordinates"
+    parser = commands.add("export", summary, _export, _EXPORT_HELP)
+    reads_run(parser)
+    add = parser.add_argument
+    add("--format", type=_formats, default=[*_EXPORTED], metavar="A,B", help="which to write (all)")
+    add("--out", type=user_path, metavar="DIR", help="the folder for the files (RUN/export)")
+    add("--overwrite", action="store_true", help="replace files that exist in --out")
 
-    report = commands.add(
-        "report", "compare runs in report.html, report.md and report.csv", _report
+    summary = "compare runs in report.html, report.md and report.csv"
+    add = commands.add("report", summary, _report, _REPORT_HELP).add_argument
+    add("path", type=user_path, metavar="DIR", help="a sweep's folder, or any with runs")
+    add("--baseline", metavar="SETTINGS", help="the row to compare with (the first finished one)")
+    add("--wandb", action="store_true", help="also save a wandb workspace; needs `wandb login`")
+
+
+def _formats(text: str) -> list[str]:
+    formats = text.lower().split(",")
+    if unknown := [name for name in formats if name not in _EXPORTED]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(_EXPORTED)}")
+    return formats
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    overrides = overrides_of(arguments, out="--out")
+    require(arguments.lpips or not arguments.download, "--download is for --lpips.")
+    from splatlab.run.evaluate import evaluate, table
+
+    result = evaluate(arguments.path, overrides, arguments.out, arguments.lpips, arguments.download)
+    log.info("%-8s of step %d", "model", result["steps"])
+    print(table(result))
+
+
+@unwinding()
+def _export(arguments: argparse.Namespace) -> None:
+    overrides = overrides_of(arguments, out="--out")
+    if arguments.out is not None:
+        _check_export_folder(arguments.out, arguments.format, arguments.overwrite)
+    from splatlab.run.export import export
+
+    export(arguments.path, arguments.format, arguments.out, overrides)
+
+
+def _check_export_folder(out: Path, formats: list[str], overwrite: bool) -> None:
+    """Unlike the run's own folder, it may hold another run's splats or another scene's cameras."""
+    require(
+        out.suffix.lower()[1:] not in _EXPORTED,
+        f"--out names a folder, and {out} looks like a file. --format chooses the formats.",
     )
-    report.add_argument("path", type=Path, metavar="DIR", help="a sweep's folder, or any with runs")
-    report.add_argument(
-        "--baseline", metavar="SETTINGS", help="such as 'data.grid=2 tiling=exact' (the first)"
+    taken = [str(path) for name in formats if (path := out / _EXPORTED[name]).exists()]
+    require(
+        overwrite or not taken,
+        f"This would replace {', '.join(taken)}. Choose another --out, or add --overwrite.",
     )
-    report.add_argument("--wandb", action="store_true", help="also save a wandb workspace")
 
 
 def _report(arguments: argparse.Namespace) -> None:
     from splatlab.report import pages, table, workspace
     from splatlab.report.comparison import Report
 
-    folder = arguments.path.expanduser()
-    report = Report.of(folder, arguments.baseline)
+    report = Report.of(arguments.path, arguments.baseline)
     log.info("%s\n", table.terminal_text(report))
-    log.info("The report is %s", pages.write_report(report, folder))
+    log.info("The report is %s", pages.write_report(report, arguments.path))
     if arguments.wandb:
         log.info("The workspace is %s", workspace.publish(report))
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from splatlab.run.evaluate import evaluate, table
-
-    options = (arguments.json, arguments.lpips, arguments.download)
-    print(table(evaluate(arguments.path, arguments.overrides, *options)))
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from splatlab.run.export import export
-
-    export(arguments.path, arguments.format, arguments.out, arguments.overrides)

@@ -3,9 +3,8 @@
 import argparse
 import math
 from contextlib import suppress
-from pathlib import Path
 
-from splatlab.cli.commands import Commands
+from splatlab.cli.commands import Commands, overrides_of, reads_run
 
 _EXAMPLES = """examples:
   splatlab view runs/garden                       the splats, cameras and photos of a run
@@ -18,17 +17,17 @@ On another machine, forward the port: ssh -L 8080:127.0.0.1:8080 MACHINE"""
 
 def register(commands: Commands) -> None:
     view = commands.add("view", "show splats and cameras in a browser", _view, _EXAMPLES)
+    reads_run(view, "RUN_OR_PLY", "a run folder, a checkpoint or a PLY")
     view.add_argument(
-        "path", type=Path, metavar="RUN_OR_PLY", help="a run folder, a checkpoint or a PLY"
-    )
-    view.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="of a run's settings"
-    )
-    view.add_argument(
-        "--up", type=_direction, help="such as --up=z, --up=-y or --up=0,-1,-0.5 (guessed)"
+        "--up",
+        type=_direction,
+        metavar="AXIS",
+        help="as --up=z, --up=-y or --up=0,-1,-0.5 (guessed)",
     )
     view.add_argument("--host", default="127.0.0.1", help="where to listen (this machine alone)")
-    view.add_argument("--port", type=int, help="(8080, or a free one if that is taken)")
+    view.add_argument(
+        "--port", type=int, help="to listen on (8080, or a free one if that is taken)"
+    )
     view.add_argument(
         "--max-splats",
         type=int,
@@ -50,7 +49,8 @@ def _direction(text: str) -> list[float]:
 
 
 def _view(arguments: argparse.Namespace) -> None:
+    overrides = overrides_of(arguments, viewer_host="--host", viewer_port="--port")
     from splatlab.viewer.saved import view
 
     options = (arguments.up, arguments.host, arguments.port, arguments.max_splats)
-    view(arguments.path.expanduser(), arguments.overrides, *options)
+    view(arguments.path, overrides, *options)

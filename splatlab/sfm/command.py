@@ -2,9 +2,7 @@
 
 import logging
 import shlex
-import tempfile
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +19,7 @@ from splatlab.files import writing
 from splatlab.geometry.camera import Camera
 from splatlab.sfm.job import LOG, Group, Job, Solution, solve
 from splatlab.sfm.photos import stage_photos
+from splatlab.sfm.scratch import scratch_in
 from splatlab.sfm.staging import Staged, Staging, copy_name
 from splatlab.sfm.video import stage_video
 
@@ -52,7 +51,7 @@ def sfm(source: Path, out: Path, options: SfmOptions) -> None:
     )
     with writing(out):
         _check_places(source, out, options)
-        with _scratch_in(out) as scratch:
+        with scratch_in(out) as scratch:
             staging = Staging(scratch, options.feature_size)
             if source.is_dir():
                 photos = stage_photos(source, staging)
@@ -80,7 +79,7 @@ def sfm(source: Path, out: Path, options: SfmOptions) -> None:
         log.warning("Not registered: %s.", listing(missing, 50))
     if placed < _GOOD_SHARE * len(photos):
         log.warning("Few photos registered. %s", advice)
-    log.info("Train it with: splatlab train %s", shlex.quote(f"data.path={out}"))
+    log.info("Train it with: splatlab train %s data.grid=auto", shlex.quote(f"data.path={out}"))
 
 
 def _check_places(source: Path, out: Path, options: SfmOptions) -> None:
@@ -96,23 +95,6 @@ def _check_places(source: Path, out: Path, options: SfmOptions) -> None:
             source.suffix.lower() in VIDEOS,
             f"{source} is neither a folder of photos nor a video ({', '.join(VIDEOS)}).",
         )
-    require(
-        not out.exists() or (out.is_dir() and not any(out.iterdir())),
-        f"{out} exists and is not an empty folder. Remove it, or choose another.",
-    )
-
-
-@contextmanager
-def _scratch_in(out: Path) -> Iterator[Path]:
-    is_new = not out.exists()
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out.absolute()) as scratch:
-            yield Path(scratch)
-    finally:
-        if is_new:
-            with suppress(OSError):  # it is no longer empty, if all went well
-                out.rmdir()
 
 
 def _job(photos: Sequence[Staged], staging: Staging, options: SfmOptions) -> Job:

@@ -189,7 +189,7 @@ def test_export_completes_bare_names_and_tells_of_a_term_that_colmap_lacks(tmp_p
 
 
 def test_export_does_not_replace_the_scenes_own_model(scene, trained, capsys):
-    assert main(["export", str(trained), "--format", "colmap", "--out", str(scene)]) == 1
+    assert main(["export", str(trained), "--format=colmap", f"--out={scene}", "--overwrite"]) == 1
     assert "the scene's own model" in capsys.readouterr().err
     assert not list(scene.rglob("*.bin"))
 

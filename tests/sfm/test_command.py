@@ -137,7 +137,7 @@ def test_a_signal_or_a_crash_leaves_no_process_and_no_files(photos, number, monk
 )
 def test_mistakes_are_named_and_change_nothing(files, arguments, message, tmp_path, capsys):
     for name in files.split():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("text")
     before = sorted(tmp_path.rglob("*"))
     assert sfm(*arguments.split()) == 1
