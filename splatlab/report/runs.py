@@ -18,7 +18,7 @@ from splatlab.training.run_folder import RunFolder
 
 _NO_REASON = {
     "pending": "not started",
-    "running": "still running, or killed",
+    "running": "still running, or stopped early",
     "done": "its metrics.json is gone",
 }
 

@@ -12,6 +12,7 @@ from splatlab.report.comparison import Report
 from splatlab.report.spreadsheet import records
 from splatlab.report.statistics import Difference, Estimate, pareto_front
 from splatlab.report.table import terminal_text
+from splatlab.report.wandb_summary import _plots_by_name
 from tests.report.folders import reported, write_job, write_sweep
 
 PSNRS = {1: [25.0, 25.2, 25.1], 2: [25.05, 25.25, 25.15], 3: [24.0, 24.1, 23.9]}
@@ -96,6 +97,13 @@ def test_scenes_are_compared_apart_and_averaged_only_where_all_finished(tmp_path
     assert rows[-1]["trouble"] == "1 failed: no room"
 
 
+def test_the_plots_of_a_wandb_panel_have_one_size(tmp_path):
+    jobs = [({"data.path": "/a", "x": x}, {}) for x in (1, 2)] + [({"data.path": "/b", "x": 1}, {})]
+    panels = _plots_by_name(Report.of(write_sweep(tmp_path, jobs))).values()
+    assert max(map(len, panels)) > 1
+    assert all(len({image.size for _, image in panel}) == 1 for panel in panels)
+
+
 def test_refined_poses_compare_with_unrefined_by_their_aligned_score(tmp_path):
     jobs = [({"opt": False}, {"psnr": 20}), ({"opt": True}, {"psnr": 19, "psnr_pose_aligned": 22})]
     off, on = records(Report.of(write_sweep(tmp_path, jobs)))
@@ -143,7 +151,7 @@ def test_damaged_and_unfinished_runs_leave_the_rest(tmp_path):
     (tmp_path / "1/seams/2.png").write_text("no image")
     report = Report.of(tmp_path)
     page = pages.write_report(report, tmp_path).read_text()
-    assert "still running, or killed" in page and "2 is left out" in page
+    assert "still running, or stopped early" in page and "2 is left out" in page
 
 
 def test_a_sweep_with_no_finished_run_and_a_folder_with_none(tmp_path, capsys):
