@@ -1,5 +1,7 @@
 """Overrides as people type them."""
 
+import os
+import shlex
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -19,6 +21,9 @@ def parse(overrides: Sequence[str]) -> list[Override]:
     try:
         return OverridesParser.create().parse_overrides(list(overrides))
     except OverrideParseException as error:
+        if os.path.isdir(error.override):  # noqa: PTH112, since `Path` raises over a long name
+            path = shlex.quote(error.override)
+            raise SplatlabError(f"Settings are key=value. Did you mean data.path={path}?") from None
         raise SplatlabError(
             f"Cannot read the override {error.override}. The form is key=value; text with unusual "
             "characters needs quotes that reach Hydra, as in key='\"a (b)\"'."

@@ -95,8 +95,8 @@ def _nvrtc() -> ModuleType:
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, RuntimeError) as error:
         raise SplatlabError(
-            f"NVRTC is not available ({str(error).splitlines()[0]}). It comes with torch's CUDA "
-            "builds, or with `pip install cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime`."
+            "NVRTC cannot be loaded. It comes with torch's CUDA builds, or with "
+            "`pip install cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime`."
         ) from error
     return nvrtc
 

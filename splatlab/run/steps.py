@@ -1,7 +1,6 @@
 """Taking a run's steps, with the callbacks that log, save and validate them."""
 
 import logging
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,7 +48,7 @@ class Steps:
         if options.initial_scores and model.steps_done == 0:
             self._score_first()
 
-        stop, go_on = StopRequest(), f"Go on with resume={shlex.quote(str(folder.path))}"
+        stop, go_on = StopRequest(), f"Go on with: {folder.resume_command}"
         periods = (options.checkpoint_every, options.checkpoint_minutes)
         checkpoints = Checkpoints(
             module, meters, folder.checkpoint, to_plain(self.config), *periods

@@ -15,7 +15,7 @@ from lightning import Callback
 
 from splatlab.config.convert import to_yaml
 from splatlab.config.saved import as_saved
-from splatlab.config.schema import LoggerBackend, RunConfig
+from splatlab.config.schema import Accelerator, LoggerBackend, RunConfig
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file, write_json
 from splatlab.run.build_splats import build_splats
@@ -38,6 +38,8 @@ from splatlab.training.scoring import score_views
 from splatlab.training.trackers import CsvTracker, Trackers
 
 log = logging.getLogger(__name__)
+
+_LONG_RUN_STEPS = 2000
 
 
 def train(
@@ -85,6 +87,8 @@ class Run:
             with folder.claimed(self._start.may_hold_run):
                 metrics = self._train_in(folder, [*callbacks, *viewers])
         log.info("Trained for %.1f s. The run is in %s", metrics["train_seconds"], folder.path)
+        if folder.splats.exists():
+            log.info("Look at it with: splatlab view %s", shlex.quote(str(folder.path)))
         return metrics
 
     def _viewer(self) -> AbstractContextManager[list[Callback]]:
@@ -107,7 +111,7 @@ class Run:
             require(
                 taken.is_saved or not self.config.trainer.save,
                 "The results are written, but the last checkpoint is not. Make room, and "
-                f"finish the run with resume={shlex.quote(str(folder.path))}",
+                f"finish the run with: {folder.resume_command}",
             )
             metrics = self._metrics(scores) | taken.metrics
             write_json(folder.metrics, metrics)
@@ -137,9 +141,20 @@ class Run:
             "out": str(folder.path),
         }
         log.info("%s", "\n".join(f"{label:<8} {text}" for label, text in rows.items()))
+        self._warn_if_slow()
         self._tracker.members.append(CsvTracker(folder.history, model.steps_done))
         if config.logger.backend is LoggerBackend.wandb:
             self._tracker.members.append(WandbTracker(self.config, folder.path))
+
+    def _warn_if_slow(self) -> None:
+        options, model = self.config.trainer, self.model
+        fell_back = model.device.type == "cpu" and options.accelerator is Accelerator.auto
+        if fell_back and options.max_steps - model.steps_done >= _LONG_RUN_STEPS:
+            log.warning(
+                "torch finds no GPU, and a CPU may take hours or days for this. `splatlab doctor` "
+                "says what is missing. For a rough look, add recipe=demo and a data.downscale that "
+                "leaves about 100 pixels a side."
+            )
 
     def _write_results(self, folder: RunFolder) -> Metrics:
         model, save = self.model, self.config.trainer.save

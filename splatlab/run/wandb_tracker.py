@@ -3,7 +3,7 @@
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,8 @@ class WandbTracker(Tracker):
         if self._logger is not None and not self._failed and images:
             self._renders = [(name, step, image) for name, image in images.items()]
             with self._guarded():
-                self._logger.log_image("renders", [*images.values()], step, caption=[*images])
+                padded = _padded([*images.values()])
+                self._logger.log_image("renders", padded, step, caption=[*images])
 
     def close(self, summary: Mapping[str, Any] | None) -> None:
         if self._logger is None:
@@ -83,3 +84,9 @@ class WandbTracker(Tracker):
             if not self._failed:
                 log.warning("wandb failed, and the run goes on without it: %s", error)
             self._failed = True
+
+
+def _padded(images: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """To one size, which wandb needs in a panel."""
+    shape = np.max([image.shape for image in images], axis=0)
+    return [np.pad(image, [(0, n) for n in shape - image.shape]) for image in images]

@@ -1,6 +1,7 @@
 """The folder that holds a run, and the rules that keep one run from destroying another."""
 
 import itertools
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from filelock import FileLock, Timeout
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
 from splatlab.files import writing
+
+SWEEP_FILE = "multirun.yaml"  # as Hydra names it
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,18 @@ class RunFolder:
     def exports(self) -> Path:
         return self.path / "export"
 
+    @property
+    def resume_command(self) -> str:
+        return f"splatlab train resume={shlex.quote(str(self.path))}"
+
     def check_replaceable(self, needed: str | None) -> None:
-        """Raise if `clear` would remove files that no run wrote, or the file `needed`."""
+        """Raise if a sweep is here, or `clear` would remove `needed` or what no run wrote."""
+        is_sweep = (self.path / SWEEP_FILE).exists()
+        require(not is_sweep, f"{self.path} holds a sweep. Choose another out=.")
         found = [path for path in self._contents() if path.exists()]
         names = ", ".join(path.name for path in found)
         require(
-            not found or self._has_run_config(),
+            not found or self.has_run_config(),
             f"{self.path} is not a run's folder, and a run would replace its {names}. "
             "Choose another out=.",
         )
@@ -117,8 +126,8 @@ class RunFolder:
             found = [path.name for path in self._contents() if path.exists()]
             require(
                 may_hold_run or not found,
-                f"{self.path} already holds a run ({', '.join(found)}). Go on with resume= in "
-                "place of out=, choose another out=, or replace it with overwrite=true.",
+                f"{self.path} already holds a run ({', '.join(found)}). Choose another out=, "
+                f"replace it with overwrite=true, or go on with: {self.resume_command}",
             )
             yield
         finally:
@@ -149,7 +158,7 @@ class RunFolder:
         ):
             path.unlink(missing_ok=True)
 
-    def _has_run_config(self) -> bool:
+    def has_run_config(self) -> bool:
         """It is the first file that a run writes, and the last that `clear` removes."""
         try:
             keys = {line.partition(b":")[0] for line in self.config.read_bytes().splitlines()}
@@ -173,6 +182,11 @@ class SavedRun:
     def at(cls, given: str | Path) -> "SavedRun":
         path = Path(given).expanduser().resolve()
         if path.is_file():
+            require(
+                path.suffix.lower() not in (".ply", ".splat", ".spz"),
+                f"{path} holds splats alone. Name a run's folder or a checkpoint. `splatlab view` "
+                "shows a PLY, and model.init_ply= trains on from one.",
+            )
             folder = RunFolder(path.parent.parent)
             return cls(path, folder if folder.checkpoint == path else None)
         require(path.is_dir(), f"{path} does not exist.")

@@ -131,6 +131,7 @@ def test_a_new_strategy_is_one_class_and_one_file(tmp_path):
         ("grid", "Cannot read the override grid"),
         ("data.grid=1,2", "add -m"),
         ("+sweeps=tiling", "add -m"),
+        (".", "Did you mean data.path=.?"),
         ("resume=nowhere", "nowhere does not exist"),
     ],
 )

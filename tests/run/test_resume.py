@@ -74,7 +74,7 @@ def assert_same_run(out, unbroken):
 def test_a_signal_saves_and_resuming_equals_an_unbroken_run(scene, tmp_path, variant, number):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert run(scene, whole, *OFTEN, *variant)["num_gaussians"] > 12
-    with pytest.raises(Stopped, match=f"{number.name} at step [67]. Go on with resume="):
+    with pytest.raises(Stopped, match=f"{number.name} at step [67]. Go on with: splatlab train"):
         run(scene, broken, *OFTEN, *variant, callbacks=[signal_at(6, number)])
     assert saved(broken)["model"]["steps_done"] in (6, 7)
     assert not (broken / "metrics.json").exists()

@@ -106,6 +106,8 @@ def test_a_bad_sweep_leaves_the_record_of_an_earlier_one(launched, tmp_path):
     before = (tmp_path / "multirun.yaml").read_text()
     assert main(["train", "-m", f"out={tmp_path}", "+sweeps=strategy", "seed=0,-1"]) == 1
     assert (tmp_path / "multirun.yaml").read_text() == before
+    with pytest.raises(SplatlabError, match="holds a sweep"):
+        train(compose([f"out={tmp_path}"]))
 
 
 @pytest.mark.parametrize(

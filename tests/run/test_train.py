@@ -9,7 +9,7 @@ from PIL import Image
 
 from splatlab.cli import main
 from splatlab.config.loader import compose
-from splatlab.errors import SplatlabError
+from splatlab.errors import SplatlabError, Stopped
 from splatlab.losses import ImageLoss
 from splatlab.ops import kernel
 from splatlab.run.train import train
@@ -17,7 +17,7 @@ from splatlab.splats.seeding import seed_gaussians
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.splats import module as splat_module
 from tests.data.captures import noise, save, write_colmap, write_transforms
-from tests.run.runs import QUICK, At, arguments, history, metrics_of, run, saved
+from tests.run.runs import QUICK, At, arguments, history, metrics_of, run, saved, signal_at
 
 TINY_DEMO = ["data.demo.views=9", "data.demo.size=24", "strategy.max_gaussians=200", "logger=csv"]
 
@@ -64,6 +64,7 @@ def test_the_demo_trains_into_a_dated_folder(empty_cwd, capfd):
 
     printed = capfd.readouterr()
     assert "7 train, 2 held out" in printed.out and "2×2 tiles" in printed.out
+    assert printed.out.endswith(f"splatlab view {out}\n")
     assert printed.err == ""  # no bar without a terminal, and no tips
 
 
@@ -199,12 +200,16 @@ def test_a_persistent_nan_stops_the_run_and_names_the_photo(scene, tmp_path):
     assert not (tmp_path / "metrics.json").exists()
 
 
-def test_a_run_is_replaced_only_on_request(scene, tmp_path):
+def test_a_run_is_replaced_only_on_request(scene, tmp_path, capsys):
     run(scene, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "renders/old.png").touch()
     with pytest.raises(SplatlabError, match="already holds a run"):
         run(scene, tmp_path, "trainer.max_steps=1")
+    assert main(["train", "-m", *arguments(scene, tmp_path), "seed=0,1"]) == 1
+    assert "holds a single run" in capsys.readouterr().err
+    with pytest.raises(SplatlabError, match="holds splats alone"):
+        compose([f"resume={tmp_path / 'splats.ply'}"])
     assert metrics_of(tmp_path)["steps"] == 4
     assert run(scene, tmp_path, "trainer.max_steps=1", "overwrite=true")["steps"] == 1
     assert (tmp_path / "notes.txt").exists() and not (tmp_path / "renders/old.png").exists()
@@ -224,6 +229,15 @@ def test_overwrite_spares_the_ply_that_the_run_starts_from(scene, tmp_path):
     with pytest.raises(SplatlabError, match="from which it starts"):
         run(scene, tmp_path, "overwrite=true", f"model.init_ply={tmp_path / 'splats.ply'}")
     assert (tmp_path / "splats.ply").exists()
+
+
+def test_a_long_run_that_falls_back_to_the_cpu_says_so(scene, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for accelerator in ("cpu", "auto"):
+        overrides = ["trainer.max_steps=5000", f"trainer.accelerator={accelerator}"]
+        with pytest.raises(Stopped):
+            run(scene, tmp_path / accelerator, *overrides, callbacks=[signal_at(1, signal.SIGINT)])
+        assert ("torch finds no GPU" in caplog.text) == (accelerator == "auto")
 
 
 def test_depth_maps_that_no_loss_uses_are_pointed_out(tmp_path, caplog):

@@ -5,18 +5,23 @@ import signal
 import socket
 import sys
 
+import numpy as np
 import pytest
 import wandb
 import yaml
+from PIL import Image
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.wandb_agent import Agent
 
 from splatlab.cli import main
+from splatlab.config.loader import compose
 from splatlab.errors import Stopped
 from splatlab.files import resource_dir
 from splatlab.run import wandb_session
+from splatlab.run.wandb_tracker import WandbTracker
 from tests.run.runs import (
     QUICK,
+    arguments,
     exit_code,
     history,
     resume,
@@ -45,6 +50,17 @@ def test_the_offline_file_holds_the_run(scene, tmp_path, capfd):
     shown = [row["renders.filenames"] for row in logged["history"] if "renders.filenames" in row]
     assert len(shown) == 2 and list(tmp_path.glob(f"wandb/offline-run-*/files/{shown[0][0]}"))
     assert capfd.readouterr().err == ""
+
+
+def test_renders_of_several_sizes_share_a_panel(scene, tmp_path, caplog):
+    tracker = WandbTracker(compose(arguments(scene, tmp_path, *WANDB)), tmp_path)
+    tracker.log_images(
+        1, {"wide": np.ones((4, 8, 3), "uint8"), "tall": np.ones((6, 2, 3), "uint8")}
+    )
+    tracker.close({})
+    files = tmp_path.glob("wandb/offline-run-*/files/media/images/renders*.png")
+    assert [Image.open(file).size for file in files] == [(8, 6), (8, 6)]
+    assert "sizes do not match" not in caplog.text
 
 
 def test_curves_share_the_pixel_axis_and_results_are_kept(scene, tmp_path):

@@ -26,7 +26,7 @@ from splatlab.run.sweep.gpu_slots import visible_gpus
 from splatlab.run.sweep.job import Task, is_finished
 from splatlab.run.sweep.job_record import JobRecord, place
 from splatlab.run.sweep.plan import Job, grid_jobs, task_overrides
-from splatlab.training.run_folder import RunFolder
+from splatlab.training.run_folder import SWEEP_FILE, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,8 @@ def _make_folder(shared: DictConfig, jobs: Sequence[Job]) -> Path:
     if folder.is_relative_to("multirun"):  # Hydra's default
         for scene in (shared.data.path, *(job.config.data.path for job in jobs)):
             keep_out_of_scene(scene)
+    holds_run = RunFolder(folder).has_run_config()
+    require(not holds_run, f"{folder} holds a single run. Give the sweep another out=.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     return folder.absolute()
@@ -121,7 +123,7 @@ def _launch(
     for job, at in todo:
         if job.config.overwrite:
             job.record.write(at, "pending")
-    write_file(sweep / "multirun.yaml", OmegaConf.to_yaml(shared))
+    write_file(sweep / SWEEP_FILE, OmegaConf.to_yaml(shared))
     if not todo:
         return
 

@@ -110,7 +110,9 @@ def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:
     cap = max(round(strategy.max_per_pixel * pixels), len(scene.points))
     if strategy.max_gaussians is not None and strategy.max_gaussians <= cap:
         return strategy
-    log.info("strategy.max_per_pixel=%g allows %s splats.", strategy.max_per_pixel, f"{cap:,}")
+    log.info(
+        "splats   at most %s, by strategy.max_per_pixel=%g", f"{cap:,}", strategy.max_per_pixel
+    )
     return replace(strategy, max_gaussians=cap)
 
 
