@@ -164,6 +164,7 @@ def test_two_ranks_on_one_card_stay_bit_identical(tmp_path):
     common += ["data.demo.size=256", "trainer.max_steps=80", "trainer.nominal_steps=null"]
     common += ["model.pose_opt=true", "model.bilagrid=true", "model.sh_degree_every=5"]
     common += ["strategy.refine_start=0", "strategy.refine_every=5", "strategy.max_gaussians=20000"]
+    common += ["trainer.log_every=4"]
     paced = ["strategy.absgrad=true", "strategy.paced=true"]
     runs = {
         "fused-mcmc": ["kernels=fused", "strategy=mcmc", "kernels.raster=cuda"],
