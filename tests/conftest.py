@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -17,6 +18,14 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """Keep the tests out of the user's cache."""
     os.environ["SPLATLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def audible_signals():
+    """A background job ignores Ctrl-C and `nohup` a hang-up, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
