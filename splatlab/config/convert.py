@@ -3,6 +3,7 @@
 Text in plain data and in a `RunConfig` is literal. Only OmegaConf's forms interpolate `${...}`.
 """
 
+import copy
 import difflib
 import inspect
 import re
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -32,7 +34,7 @@ _VARIANTS: dict[str, type] = {"tiling": Tiling, "strategy": Strategy}
 
 def typed(values: Mapping[str, Any]) -> DictConfig:
     """`values` over the defaults. An unknown key or a wrong type raises, now and later."""
-    config = OmegaConf.structured(RunConfig)
+    config = copy.deepcopy(_defaults())
     for group in _VARIANTS:
         variant = variant_class(group, values)
         config[group] = OmegaConf.structured(variant)
@@ -110,6 +112,11 @@ def explained() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise SplatlabError(_explanation(error)) from error
+
+
+@cache  # copying takes a fifth of the time of building
+def _defaults() -> DictConfig:
+    return OmegaConf.structured(RunConfig)
 
 
 def _explanation(error: BaseException) -> str:

@@ -106,7 +106,8 @@ class Loader(ConfigLoaderImpl):
             if repeat:
                 self._saved = repeated_config(repeat)
             self._named = {override.key_or_group for override in parsed}
-            if self._saved is None and run_mode is RunMode.RUN:  # a sweep's jobs each decide
+            is_one_new_run = self._saved is None and run_mode is RunMode.RUN  # jobs each decide
+            if is_one_new_run and not _names_a_recipe(parsed):
                 deciding = tuple(str(o.input_line) for o in parsed if self._bears_on_recipe(o))
                 if deciding not in self._recipes:
                     self._recipes[deciding] = _automatic_recipe(load(list(deciding)))
@@ -160,6 +161,11 @@ def _given_path(overrides: Sequence[Override], key: str) -> str | None:
     if not given or given[-1] is None:
         return None
     return OmegaConf.create({key: str(given[-1])})[key]  # undoes the escapes
+
+
+def _names_a_recipe(overrides: Sequence[Override]) -> bool:
+    given = [o.value() for o in overrides if o.get_key_element() == "recipe"]
+    return bool(given) and given[-1] != "auto"
 
 
 def _automatic_recipe(config: DictConfig) -> list[str]:
