@@ -51,14 +51,24 @@ def train(
     """
     with joined(config.trainer) as team, fresh_gpu(team.device):
         try:
-            if team.ranks.rank > 0:
-                return follow(team)
-            run = Run(config, team, gaussians)
-            if team.strategy is None:
-                return run.train(callbacks)
-            return lead(team, run.config, run.model, partial(run.train, callbacks))
+            return _take_part(team, config, gaussians, callbacks)
         except torch.OutOfMemoryError as error:
             raise SplatlabError(MODELS[config.model.kind].out_of_memory) from error
+
+
+def _take_part(
+    team: Team, config: RunConfig, gaussians: Gaussians | None, callbacks: Sequence[Callback]
+) -> Metrics:
+    """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
+    if team.strategy is None:
+        return Run(config, team, gaussians).train(callbacks)
+    try:
+        if team.ranks.rank > 0:
+            return follow(team)
+        run = Run(config, team, gaussians)
+        return lead(team, run.config, run.model, partial(run.train, callbacks))
+    finally:
+        team.strategy.forget_run()
 
 
 class Run:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from splatlab.errors import SplatlabError, Stopped, require
@@ -48,6 +48,11 @@ class TileStrategy(SingleDeviceStrategy):
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         self.ranks.most(0)  # the clock starts when the slowest has loaded its photos
+
+    def forget_run(self) -> None:
+        """The strategy outlives the Trainer, and would keep the model in memory."""
+        self.connect(LightningModule())
+        self.optimizers = []  # Lightning's stand-in for one refers to the Trainer
 
     @contextmanager
     def launched(self, command: Sequence[str], devices: int) -> Iterator[Ranks]:
