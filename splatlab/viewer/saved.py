@@ -1,7 +1,6 @@
 """`splatlab view`: showing a run or a PLY until Ctrl-C."""
 
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,15 +12,14 @@ from splatlab.config.schema import Accelerator
 from splatlab.data.decode import decode
 from splatlab.data.readers.ply import read_vertices
 from splatlab.errors import SplatlabError, require
-from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
 from splatlab.render.frames import SplatRenderer
 from splatlab.run.cameras import trained_cameras
 from splatlab.run.device import choose_device
 from splatlab.run.reopen import reopen
 from splatlab.run.scenes import open_scene
-from splatlab.splats.formats import read_ply
-from splatlab.splats.formats.placement import load_placement
+from splatlab.splats.formats.placement import Placement, load_placement
+from splatlab.splats.formats.ply import is_antialiased, splats_of
 from splatlab.training.splats.config import SplatConfig
 from splatlab.viewer.bearings import from_cameras, from_splats
 from splatlab.viewer.server import listening, url_of
@@ -95,24 +93,22 @@ def _open_run(path: Path, overrides: Sequence[str], up: np.ndarray | None) -> Su
 
 
 def _open_ply(path: Path, up: np.ndarray | None) -> Subject:
-    frame, sh_degree = _survey(path)
-    gaussians = read_ply(path, frame, sh_degree)
-    with path.open("rb") as file:
-        config = SplatConfig(antialiased=b"SplatRenderMode: mip" in file.read(4096))
+    table, placement = read_vertices(path, "splats").table, load_placement(path)
+    frame = _frame_around(path, table, placement)
+    gaussians = splats_of(path, table, frame)
+    config = SplatConfig(antialiased=is_antialiased(path))
     renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, config)
-    origin = frame.to_training(np.array(load_placement(path).offset))
+    origin = frame.to_training(np.array(placement.offset))
     bearings = from_splats(gaussians, origin, up)
     return Subject(str(path), renderer, bearings, notes=(_GUESSED,) if up is None else ())
 
 
-def _survey(path: Path) -> tuple[WorldFrame, int]:
-    """A frame in which float32 resolves the file's splats, and the SH degree to read them at."""
-    table, placement = read_vertices(path, "splats").table, load_placement(path)
+def _frame_around(path: Path, table: np.ndarray, placement: Placement) -> WorldFrame:
+    """A frame in which float32 resolves the file's splats."""
     points = np.column_stack([table[axis] for axis in "xyz"])
     points = points[np.isfinite(points).all(1)].astype(np.float64)
     require(len(points) > 0, f"{path} has no usable splats.")
     points = points[:: 1 + len(points) // 100_000] * placement.scale + placement.offset
     center = np.median(points, axis=0)
     radius = float(np.median(np.linalg.norm(points - center, axis=1))) or 1.0
-    bases = 1 + sum(name.startswith("f_rest_") for name in table.dtype.names or ()) // 3
-    return WorldFrame(center, 1 / radius), min(math.isqrt(bases) - 1, sh.MAX_DEGREE)
+    return WorldFrame(center, 1 / radius)

@@ -27,6 +27,7 @@ _MEAN, _NORMAL = ["x", "y", "z"], ["nx", "ny", "nz"]
 _DC = ["f_dc_0", "f_dc_1", "f_dc_2"]
 _SCALE = ["scale_0", "scale_1", "scale_2"]
 _QUAT = ["rot_0", "rot_1", "rot_2", "rot_3"]
+_ANTIALIASED = "SplatRenderMode: mip"
 _OPAQUE_LOGIT = 12  # stands for the infinity that tools write for an opacity of exactly 1
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,16 @@ def write_ply(
 
 def read_ply(path: Path, frame: WorldFrame, sh_degree: int) -> Gaussians:
     """Splats stored in the input's frame, as float32 on the CPU in the training frame."""
-    table = read_vertices(path, "splats").table
+    return splats_of(path, read_vertices(path, "splats").table, frame, sh_degree)
+
+
+def splats_of(
+    path: Path, table: np.ndarray, frame: WorldFrame, sh_degree: int | None = None
+) -> Gaussians:
+    """As `read_ply`, from the file's vertices. By default, at its own degree or our highest."""
     stored_degree = _stored_degree(path, table.dtype.names or ())
+    if sh_degree is None:
+        sh_degree = min(stored_degree, sh.MAX_DEGREE)
     if stored_degree != sh_degree:
         action = "padded with zeros" if stored_degree < sh_degree else "cut"
         log.info("%s has SH of degree %d: %s to degree %d.", path, stored_degree, action, sh_degree)
@@ -68,6 +77,11 @@ def read_ply(path: Path, frame: WorldFrame, sh_degree: int) -> Gaussians:
     return gaussians
 
 
+def is_antialiased(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _ANTIALIASED.encode() in file.read(4096)
+
+
 def _rest_names(bases: int) -> list[str]:
     """All of red, then green, then blue."""
     return [f"f_rest_{index}" for index in range(3 * bases)]
@@ -80,7 +94,7 @@ def _header(count: int, bases: int, antialiased: bool) -> bytes:
         "ply",
         "format binary_little_endian 1.0",
         f"comment splatlab {__version__}" + " " * (12 - len(str(count))),
-        *(["comment SplatRenderMode: mip"] if antialiased else []),
+        *([f"comment {_ANTIALIASED}"] if antialiased else []),
         f"element vertex {count}",
         *(f"property float {name}" for name in names),
         "end_header\n",
