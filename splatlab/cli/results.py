@@ -7,10 +7,9 @@ from pathlib import Path
 from splatlab.cli.commands import Commands, overrides_of, reads_run, user_path
 from splatlab.cli.signals import unwinding
 from splatlab.errors import require
+from splatlab.run.export_files import EXPORTED
 
 log = logging.getLogger(__name__)
-
-_EXPORTED = {name: f"splats.{name}" for name in ("ply", "splat", "spz")} | {"colmap": "sparse/0"}
 
 _EVAL_HELP = """examples:
   splatlab eval runs/garden                                  PSNR and SSIM of each held-out photo
@@ -47,7 +46,7 @@ def register(commands: Commands) -> None:
     parser = commands.add("export", summary, _export, _EXPORT_HELP)
     reads_run(parser)
     add = parser.add_argument
-    add("--format", type=_formats, default=[*_EXPORTED], metavar="A,B", help="which to write (all)")
+    add("--format", type=_formats, default=[*EXPORTED], metavar="A,B", help="which to write (all)")
     add("--out", type=user_path, metavar="DIR", help="the folder for the files (RUN/export)")
     add("--overwrite", action="store_true", help="replace files that exist in --out")
 
@@ -60,8 +59,8 @@ def register(commands: Commands) -> None:
 
 def _formats(text: str) -> list[str]:
     formats = text.lower().split(",")
-    if unknown := [name for name in formats if name not in _EXPORTED]:
-        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(_EXPORTED)}")
+    if unknown := [name for name in formats if name not in EXPORTED]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(EXPORTED)}")
     return formats
 
 
@@ -88,10 +87,10 @@ def _export(arguments: argparse.Namespace) -> None:
 def _check_export_folder(out: Path, formats: list[str], overwrite: bool) -> None:
     """Unlike the run's own folder, it may hold another run's splats or another scene's cameras."""
     require(
-        out.suffix.lower()[1:] not in _EXPORTED,
+        out.suffix.lower()[1:] not in EXPORTED,
         f"--out names a folder, and {out} looks like a file. --format chooses the formats.",
     )
-    taken = [str(path) for name in formats if (path := out / _EXPORTED[name]).exists()]
+    taken = [str(path) for name in formats if (path := out / EXPORTED[name]).exists()]
     require(
         overwrite or not taken,
         f"This would replace {', '.join(taken)}. Choose another --out, or add --overwrite.",

@@ -16,6 +16,7 @@ from splatlab.files import writing
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
 from splatlab.run.cameras import trained_cameras
+from splatlab.run.export_files import EXPORTED
 from splatlab.run.reopen import Trained, reopen
 from splatlab.run.scenes import open_scene
 from splatlab.splats.formats import write_ply, write_splat, write_spz
@@ -37,11 +38,11 @@ def export(
     gaussians, frame = run.checkpoint.gaussians, run.checkpoint.frame
     for name, write in _WRITERS.items():
         if name in formats:
-            file = out / f"splats.{name}"
+            file = out / EXPORTED[name]
             count = write(file, gaussians, frame, antialiased=run.config.model.antialiased)
             log.info("%s: %s splats of step %d", file, f"{count:,}", run.checkpoint.steps_done)
     if "colmap" in formats:
-        _export_cameras(run, out / "sparse" / "0")
+        _export_cameras(run, out / EXPORTED["colmap"])
 
 
 def _export_cameras(run: Trained, folder: Path) -> None:
