@@ -39,7 +39,7 @@ class PhotoCache:
         self._photos = scene.photos
         self._sizes = [_byte_size(photo) for photo in scene.photos]
         used = (*scene.train_ids, *scene.test_ids)
-        budget = free_ram() // 2 if options.cache_gib is None else options.cache_gib * GIB
+        budget = default_cache_bytes() if options.cache_gib is None else options.cache_gib * GIB
         totals = list(accumulate(self._sizes[i] for i in used))
         self._in_ram = {i for i, total in zip(used, totals, strict=True) if total <= budget}
         self._held: dict[int, Pixels] = {}
@@ -137,6 +137,10 @@ def _unpack(data: np.ndarray, photo: Photo) -> Pixels:
 def _key(photo: Photo) -> str:
     description = (_FORMAT, photo.source, [fingerprint(path) for path in photo.source.files])
     return hashlib.sha256(ascii(description).encode()).hexdigest()[:32]
+
+
+def default_cache_bytes() -> int:
+    return free_ram() // 2
 
 
 def free_ram() -> int:

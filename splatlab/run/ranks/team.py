@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from splatlab.config.schema import RunConfig, TrainerConfig
-from splatlab.data.cache import GIB, free_ram
+from splatlab.data.cache import GIB, default_cache_bytes
 from splatlab.data.parallel import photo_threads
 from splatlab.errors import require
 from splatlab.run.device import choose_device
@@ -83,7 +83,7 @@ def joined(options: TrainerConfig) -> Iterator[Team]:
         gpu_gib = None
         if on_gpu and options.share_gpu:
             gpu_gib = torch.cuda.mem_get_info(device)[0] / options.devices / GIB
-        yield Team(device, strategy, free_ram() / 2 / options.devices / GIB, gpu_gib)
+        yield Team(device, strategy, default_cache_bytes() / options.devices / GIB, gpu_gib)
 
 
 def _gpu_of(place: Place, options: TrainerConfig) -> torch.device:
