@@ -31,6 +31,7 @@ from tests.run.runs import (
     saved,
     start,
 )
+from tests.waiting import until
 
 TILED = [*EVENTFUL, "data.grid=2", "trainer.log_every=2"]
 NODES = [*TILED, "trainer.num_nodes=2"]
@@ -125,17 +126,9 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_one_device(scene, unbroken, t
     assert metrics["psnr"] == pytest.approx(metrics_of(unbroken)["psnr"], abs=0.01)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
 def test_killing_the_first_rank_leaves_no_orphan_even_before_they_meet(scene, tmp_path):
     first = start(run, scene, tmp_path, "trainer.devices=2")
-    (child,) = wait_until(psutil.Process(first.pid).children)
+    (child,) = until(psutil.Process(first.pid).children, "the second rank")
     first.kill()
     assert exit_code(first) == -signal.SIGKILL
 
@@ -145,7 +138,7 @@ def test_killing_the_first_rank_leaves_no_orphan_even_before_they_meet(scene, tm
         except psutil.NoSuchProcess:
             return True
 
-    wait_until(has_ended)
+    until(has_ended, "its end")
 
 
 def hang(_):

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tests.viewer.scenes import MARKUP, is_upright_and_framed, places
-from tests.viewer.visitors import browser_page, canvas, need_chromium, until, view
+from tests.viewer.visitors import browser_page, canvas, need_chromium, view
+from tests.waiting import until
 
 HELD_OUT = (245, 70, 185)  # as the page shows it
 

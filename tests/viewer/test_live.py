@@ -15,15 +15,14 @@ from splatlab.viewer.tabs import Tabs
 from tests.run.runs import EVENTFUL, At, assert_same_model, run, saved
 from tests.viewer.scenes import DEVICES
 from tests.viewer.visitors import (
-    PATIENCE,
     BareTab,
     browser_page,
     canvas,
     need_chromium,
     press_ctrl_c,
-    until,
     visited,
 )
+from tests.waiting import PATIENCE, until
 
 LIVE = ("viewer=true", "viewer_port=0")
 

@@ -16,16 +16,7 @@ from PIL import Image
 
 from splatlab.cli import main
 from tests.report.test_page import QUIET
-
-PATIENCE = 90
-
-
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.05)
-    return result
+from tests.waiting import PATIENCE
 
 
 def press_ctrl_c():
