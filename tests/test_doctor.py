@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from splatlab import doctor
+from splatlab.cli import doctor
 
 
 @pytest.fixture(autouse=True)

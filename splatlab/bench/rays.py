@@ -20,8 +20,8 @@ from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.data.rays.pipeline import RayPipeline
 from splatlab.data.rays.samplers import UniformSampler
 from splatlab.files import write_json
-from splatlab.run.device import choose_device
-from splatlab.run.scenes import open_scene
+from splatlab.training.device import choose_device
+from splatlab.training.scenes import open_scene
 
 _BASELINE = "one ray at a time"
 _HELD_RAYS = 2**20

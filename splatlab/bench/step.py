@@ -18,9 +18,9 @@ from splatlab.config.loader import compose
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
 from splatlab.files import write_json
-from splatlab.run.build_splats import build_splats
-from splatlab.run.device import choose_device, fresh_gpu
+from splatlab.models.splat.build import build_splats
 from splatlab.run.train import train
+from splatlab.training.device import choose_device, fresh_gpu
 
 _WINDOW = 20  # steps between two looks at the clock; the first window warms up
 _PROFILED_STEPS = 10

@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
 
 
 def _doctor(_: argparse.Namespace) -> int:
-    from splatlab import doctor
+    from splatlab.cli import doctor
 
     return doctor.run()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from splatlab.cli.commands import Commands, overrides_of, reads_run, user_path
 from splatlab.cli.signals import unwinding
 from splatlab.errors import require
-from splatlab.run.export_files import EXPORTED
+from splatlab.export.files import EXPORTED
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def _export(arguments: argparse.Namespace) -> None:
     overrides = overrides_of(arguments, out="--out")
     if arguments.out is not None:
         _check_export_folder(arguments.out, arguments.format, arguments.overwrite)
-    from splatlab.run.export import export
+    from splatlab.export.command import export
 
     export(arguments.path, arguments.format, arguments.out, overrides)
 

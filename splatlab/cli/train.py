@@ -57,7 +57,7 @@ def _train(arguments: argparse.Namespace) -> None:
         overrides = [word for word in arguments.overrides if word != "job"]  # Hydra's `--cfg job`
         print(launch.show(overrides, arguments.config_dir), end="")
     elif arguments.multirun:
-        from splatlab.run.sweep.multirun import multirun
+        from splatlab.sweep.multirun import multirun
 
         outcome = multirun(arguments.overrides, arguments.config_dir)
         try:

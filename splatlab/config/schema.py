@@ -11,11 +11,11 @@ from splatlab.data.options import SceneOptions
 from splatlab.data.rays.options import RayOptions
 from splatlab.data.tiling import ExactTiling, Tiling
 from splatlab.errors import require
+from splatlab.models.splat.config import SplatConfig
 from splatlab.nerf.config import NerfConfig
+from splatlab.ops.variants import KernelConfig
 from splatlab.splats.strategies.base import Strategy
 from splatlab.splats.strategies.default import DefaultStrategy
-from splatlab.training.kernels import KernelConfig
-from splatlab.training.splats.config import SplatConfig
 
 
 @dataclass

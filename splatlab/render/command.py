@@ -19,12 +19,12 @@ from splatlab.files import replacing, writing
 from splatlab.geometry.camera import Camera
 from splatlab.render import video
 from splatlab.render.depth import DepthScale
-from splatlab.render.frames import Frame
 from splatlab.render.options import RenderOptions
 from splatlab.render.shots import plan_shots
 from splatlab.render.subject import Subject, open_subject
-from splatlab.run.device import choose_device, fresh_gpu
 from splatlab.run.reopen import reopen
+from splatlab.splats.renderer import Frame
+from splatlab.training.device import choose_device, fresh_gpu
 
 log = logging.getLogger(__name__)
 

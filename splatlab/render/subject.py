@@ -14,15 +14,15 @@ from splatlab.data.scene import Scene
 from splatlab.data.tiles import grid_boxes
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
+from splatlab.models.nerf.build import build_nerf
 from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering
-from splatlab.render.frames import Frame, SplatRenderer
-from splatlab.run.build_nerf import build_nerf
 from splatlab.run.cameras import trained_cameras
-from splatlab.run.device import claim_budget
 from splatlab.run.reopen import Trained
-from splatlab.run.scenes import open_scene
+from splatlab.splats.renderer import Frame, SplatRenderer
+from splatlab.training.device import claim_budget
+from splatlab.training.scenes import open_scene
 
 Renderer = Callable[[Camera, bool], Frame]  # the flag asks for depth
 
@@ -47,7 +47,9 @@ def _splats(run: Trained, device: torch.device) -> Subject:
     tile_bytes = SplatRenderer.tile_bytes
     if device.type == "cuda":
         tile_bytes = min(tile_bytes, claim_budget(device, config.data.memory_budget_gib) // 4)
-    renderer = SplatRenderer.on(device, gaussians, config.model, config.kernels, background)
+    renderer = SplatRenderer.on(
+        device, gaussians, config.model.antialiased, config.kernels, background
+    )
     renderer = replace(renderer, tile_bytes=tile_bytes)
     return Subject(renderer, scene, trained_cameras(run, scene), f"{gaussians.rows:,} splats")
 

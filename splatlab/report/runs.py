@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from splatlab.errors import SplatlabError, require
-from splatlab.run.sweep import job_record
-from splatlab.run.sweep.experiment import experiment
-from splatlab.run.sweep.job_record import JobRecord
+from splatlab.sweep import job_record
+from splatlab.sweep.experiment import experiment
+from splatlab.sweep.job_record import JobRecord
 from splatlab.training.run_folder import RunFolder
 
 _NO_REASON = {

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.scene import Scene
 from splatlab.geometry.camera import Camera
-from splatlab.poses import PoseRefiner
 from splatlab.run.reopen import Trained
 from splatlab.training.refined_cameras import refined_cameras
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from splatlab.errors import require
 from splatlab.files import write_json
-from splatlab.run.device import choose_device, fresh_gpu
 from splatlab.run.lpips import load_lpips
 from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
+from splatlab.training.device import choose_device, fresh_gpu
 from splatlab.training.scoring import ALIGNED, CORRECTED, score_views
 
 log = logging.getLogger(__name__)

@@ -43,6 +43,6 @@ def _follower_without_the_run(
     config = compose(placing, config_dir)
     if config.trainer.ranks == 1:
         return None
-    from splatlab.training.ranks.cluster import find_place  # imports Lightning
+    from splatlab.distributed.cluster import find_place  # imports Lightning
 
     return config if find_place(config.trainer.devices, config.trainer.num_nodes).rank else None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from splatlab.config.schema import ModelKind, RunConfig
-from splatlab.run.build_nerf import build_nerf
-from splatlab.run.build_splats import build_splats
+from splatlab.models.nerf.build import build_nerf
+from splatlab.models.splat.build import build_splats
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.checkpoint import Checkpoint
 from splatlab.training.run_module import RunModule

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from splatlab.config.loader import compose
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
+from splatlab.ops.variants import KernelConfig
 from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.kernels import KernelConfig
 from splatlab.training.run_folder import RunFolder, SavedRun
 
 

@@ -9,17 +9,17 @@ from lightning import Callback
 
 from splatlab.config.convert import to_plain
 from splatlab.config.schema import LoggerBackend, RunConfig
+from splatlab.distributed.ranks import Diverged
+from splatlab.distributed.strategy import TileStrategy
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.splats.ranks import Diverged
+from splatlab.run.ranks.lockstep import Lockstep
 from splatlab.training.callbacks import profile
 from splatlab.training.callbacks.checkpoints import Checkpoints
-from splatlab.training.callbacks.lockstep import Lockstep
 from splatlab.training.callbacks.monitor import Monitor
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.callbacks.validation import Validation, log_scores
 from splatlab.training.loop import fit
 from splatlab.training.meters import Meters, Metrics
-from splatlab.training.ranks.strategy import TileStrategy
 from splatlab.training.run_folder import RunFolder
 from splatlab.training.run_module import RunModule
 from splatlab.training.scoring import score_views

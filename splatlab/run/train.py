@@ -18,22 +18,22 @@ from splatlab.config.saved import as_saved
 from splatlab.config.schema import Accelerator, LoggerBackend, RunConfig
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file, write_json
-from splatlab.run.build_splats import build_splats
-from splatlab.run.device import fresh_gpu
+from splatlab.models.splat.build import build_splats
 from splatlab.run.models import MODELS
 from splatlab.run.provenance import record_start
 from splatlab.run.ranks.follower import follow, lead
 from splatlab.run.ranks.team import Team, joined
-from splatlab.run.scenes import with_demo_size
 from splatlab.run.start import find_start
 from splatlab.run.steps import Steps, preview_count
 from splatlab.run.wandb_tracker import WandbTracker, new_run_id
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.callbacks.profile import Profile
 from splatlab.training.callbacks.validation import log_scores
+from splatlab.training.device import fresh_gpu
 from splatlab.training.meters import Meters, Metrics, Totals
 from splatlab.training.run_folder import RunFolder
 from splatlab.training.run_module import RunModule
+from splatlab.training.scenes import with_demo_size
 from splatlab.training.scoring import score_views
 from splatlab.training.trackers import CsvTracker, Trackers
 

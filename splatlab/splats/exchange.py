@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from splatlab.distributed.ranks import Ranks
 from splatlab.ops import screen
 from splatlab.ops.screen import Channels
 from splatlab.splats.backend import Projection
-from splatlab.splats.ranks import Ranks
 
 
 def exchange(

@@ -10,6 +10,7 @@ from splatlab.geometry.camera import Box
 from splatlab.ops import binning, blend, blend_cuda, screen
 from splatlab.ops.screen import Blend, Channels, Rendering
 from splatlab.ops.tile_sorter import TileSorter
+from splatlab.ops.variants import Raster
 from splatlab.splats import gsplat_ops
 
 # Takes one camera's screen splats [M, 12] and its tiles' boxes, and gives a call for each box.
@@ -87,6 +88,14 @@ def cuda_rasterizer(
         return Blend(blended.rendering, pullback)
 
     return [partial(render, index) for index in range(len(boxes))]
+
+
+RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
+    (Raster.torch, Raster.torch): torch_rasterizer,
+    (Raster.gsplat, Raster.gsplat): gsplat_rasterizer,
+    (Raster.cuda, Raster.gsplat): binned_gsplat_rasterizer,
+    (Raster.cuda, Raster.cuda): cuda_rasterizer,
+}
 
 
 def _nothing(splats: Tensor, box: Box, channels: Channels) -> Blend:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.ranks import ALONE, Ranks
 
 log = logging.getLogger(__name__)
 

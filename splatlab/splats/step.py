@@ -11,6 +11,7 @@ from torch import Tensor
 from splatlab.data.pixels import Pixels
 from splatlab.data.tiles import Tile, View
 from splatlab.data.upload import Uploads
+from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.geometry.camera import Box, Poses
 from splatlab.losses import ImageLoss, Target
 from splatlab.ops.photometric import Color, Photo
@@ -19,7 +20,6 @@ from splatlab.ops.stages import stage
 from splatlab.splats.backend import Backend, Projection
 from splatlab.splats.exchange import exchange
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.splats.rasterizers import Rasterizer
 
 # (view's place in the batch, rgb [H, W, 3], its box in the photo, photo's width and height)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.geometry import sh
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.geometry.rotations import quat_to_matrix
@@ -16,7 +17,6 @@ from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats import gsplat_ops
 from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.ranks import ALONE, Ranks
 from splatlab.splats.state import SplatState
 
 

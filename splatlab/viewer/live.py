@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, Trainer
 
-from splatlab.render.frames import SplatRenderer
+from splatlab.models.splat.module import SplatModule
+from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
-from splatlab.training.splats.module import SplatModule
 from splatlab.viewer.bearings import Bearings, from_cameras
 from splatlab.viewer.server import listening, url_of
 from splatlab.viewer.subject import Photos, Subject

@@ -13,14 +13,13 @@ from splatlab.data.decode import decode
 from splatlab.data.readers.ply import read_vertices
 from splatlab.errors import SplatlabError, require
 from splatlab.geometry.frame import WorldFrame
-from splatlab.render.frames import SplatRenderer
 from splatlab.run.cameras import trained_cameras
-from splatlab.run.device import choose_device
 from splatlab.run.reopen import reopen
-from splatlab.run.scenes import open_scene
 from splatlab.splats.formats.placement import Placement, load_placement
 from splatlab.splats.formats.ply import is_antialiased, splats_of
-from splatlab.training.splats.config import SplatConfig
+from splatlab.splats.renderer import SplatRenderer
+from splatlab.training.device import choose_device
+from splatlab.training.scenes import open_scene
 from splatlab.viewer.bearings import from_cameras, from_splats
 from splatlab.viewer.server import listening, url_of
 from splatlab.viewer.subject import Photos, Subject
@@ -87,7 +86,7 @@ def _open_run(path: Path, overrides: Sequence[str], up: np.ndarray | None) -> Su
         bearings = from_cameras(cameras, scene.points, up)
     background = config.model.background.settled(photos is not None and photos.scene.has_alpha)
     renderer = SplatRenderer.on(
-        device, gaussians, config.model, config.kernels, background.evaluation_color
+        device, gaussians, config.model.antialiased, config.kernels, background.evaluation_color
     )
     return Subject(str(path), renderer, bearings, photos, checkpoint.steps_done, notes)
 
@@ -96,8 +95,7 @@ def _open_ply(path: Path, up: np.ndarray | None) -> Subject:
     table, placement = read_vertices(path, "splats").table, load_placement(path)
     frame = _frame_around(path, table, placement)
     gaussians = splats_of(path, table, frame)
-    config = SplatConfig(antialiased=is_antialiased(path))
-    renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, config)
+    renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, is_antialiased(path))
     origin = frame.to_training(np.array(placement.offset))
     bearings = from_splats(gaussians, origin, up)
     return Subject(str(path), renderer, bearings, notes=(_GUESSED,) if up is None else ())

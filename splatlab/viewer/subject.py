@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
 from splatlab.geometry.camera import Camera
-from splatlab.render.frames import SplatRenderer
+from splatlab.splats.renderer import SplatRenderer
 from splatlab.viewer.bearings import Bearings
 
 

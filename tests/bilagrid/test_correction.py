@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from splatlab.bilagrid.correction import GridConfig, GridCorrection, GridUpdate
+from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection, GridUpdate
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box
 from splatlab.ops.bilagrid.twins import identity_grids, total_variation

@@ -10,9 +10,9 @@ from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import PerTileTiling
 from splatlab.errors import SplatlabError
 from splatlab.files import resource_dir
+from splatlab.ops.variants import Preset, Step
 from splatlab.splats.strategies.default import DefaultStrategy
 from splatlab.splats.strategies.mcmc import MCMCStrategy
-from splatlab.training.kernels import Preset, Step
 
 CONF = resource_dir("conf")
 

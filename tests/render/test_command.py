@@ -10,7 +10,7 @@ from splatlab.data.colmap_writer import write_colmap
 from splatlab.data.demo import capture
 from splatlab.geometry.camera import Camera
 from splatlab.render import video
-from splatlab.render.frames import SplatRenderer
+from splatlab.splats.renderer import SplatRenderer
 from tests.run.runs import run
 
 CAMERAS = capture.orbit(6, 32)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from splatlab.cli import main
-from splatlab.run.sweep.job_record import JobRecord
+from splatlab.sweep.job_record import JobRecord
 
 
 def write_job(folder, overrides, status="done", reason="", commit="a" * 40, **metrics):

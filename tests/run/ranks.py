@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch
 
 from splatlab.config.loader import compose
+from splatlab.run.ranks.lockstep import Lockstep
 from splatlab.run.train import train
-from splatlab.training.callbacks.lockstep import Lockstep
 from tests.run.runs import command, exit_code, start
 
 

@@ -13,11 +13,11 @@ from splatlab.cli import main
 from splatlab.config.loader import compose
 from splatlab.data.demo import true_poses
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.run.device import choose_device
+from splatlab.export.command import export
 from splatlab.run.evaluate import evaluate, table
-from splatlab.run.export import export
 from splatlab.run.ranks.team import Team
 from splatlab.run.train import Run
+from splatlab.training.device import choose_device
 from tests.data import captures
 from tests.geometry.pose_error import pose_error
 from tests.run import runs

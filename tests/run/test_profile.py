@@ -25,7 +25,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_stages_are_reported_logged_and_traced(scene, tmp_path, name, accelerator, monkeypatch):
     # With many cores, all 16 steps would be loaded before the measured ones.
-    monkeypatch.setattr("splatlab.training.splats.data_module.photo_threads", lambda: 2)
+    monkeypatch.setattr("splatlab.models.splat.data_module.photo_threads", lambda: 2)
     overrides, own_stages = MODELS[name]
     settings = ["profile=true", "trainer.max_steps=16", f"trainer.accelerator={accelerator}"]
     report = runs.run(scene, tmp_path, *overrides, *settings)["profile"]

@@ -13,10 +13,10 @@ import pytest
 
 from splatlab.cli import main
 from splatlab.data import parallel
+from splatlab.distributed import pulse
 from splatlab.errors import SplatlabError
+from splatlab.models.splat.model import SplatModel
 from splatlab.run.console import muted
-from splatlab.training.ranks import pulse
-from splatlab.training.splats.model import SplatModel
 from tests.run.launched import first_steps
 from tests.run.ranks import free_ports, meeting_at, on_two_nodes
 from tests.run.runs import (

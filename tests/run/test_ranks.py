@@ -10,20 +10,20 @@ import pytest
 import torch
 
 from splatlab.config.loader import compose
+from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.tiles import make_view
+from splatlab.distributed import rendezvous
+from splatlab.distributed.cluster import find_place
+from splatlab.distributed.ranks import Group, Ranks
 from splatlab.geometry.camera import Poses
 from splatlab.losses import DepthLoss, PhotometricLoss
-from splatlab.poses import PoseRefiner
+from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.module import SplatModule
 from splatlab.run.train import train
 from splatlab.splats.fused import FusedBackend
-from splatlab.splats.ranks import Group, Ranks
 from splatlab.splats.rasterizers import torch_rasterizer
 from splatlab.splats.step import TiledStep
 from splatlab.splats.stock import StockBackend
-from splatlab.training.ranks import rendezvous
-from splatlab.training.ranks.cluster import find_place
-from splatlab.training.splats.model import SplatModel
-from splatlab.training.splats.module import SplatModule
 from tests.run.ranks import assert_identical, replicas_after
 from tests.run.runs import EVENTFUL, QUICK, history, metrics_of, saved
 from tests.splats import cases

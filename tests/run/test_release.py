@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from splatlab.errors import SplatlabError
+from splatlab.models.splat.model import SplatModel
 from splatlab.run import train
-from splatlab.run.device import fresh_gpu
-from splatlab.training.splats.model import SplatModel
+from splatlab.training.device import fresh_gpu
 from tests.run.runs import run
 
 

@@ -18,7 +18,7 @@ from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.alignment import Similarity
 from splatlab.geometry.camera import Camera
-from splatlab.run.build_splats import build_splats
+from splatlab.models.splat.build import build_splats
 from splatlab.run.evaluate import evaluate
 from splatlab.run.reopen import reopen
 from splatlab.splats.gaussians import Gaussians

@@ -11,10 +11,10 @@ from PIL import Image
 from splatlab.cli import main
 from splatlab.config.loader import SCENE_RECIPE, compose
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.run.sweep import job as sweep_job
-from splatlab.run.sweep import multirun, warm_up
 from splatlab.run.train import train
 from splatlab.schedule import Schedule
+from splatlab.sweep import job as sweep_job
+from splatlab.sweep import multirun, warm_up
 from tests.data.captures import noise, write_colmap
 from tests.run.launched import first_steps
 from tests.run.runs import At, arguments, assert_same_model, metrics_of, resume, run, wandb_runs

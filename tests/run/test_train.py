@@ -11,11 +11,11 @@ from splatlab.cli import main
 from splatlab.config.loader import compose
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.losses import ImageLoss
+from splatlab.models.splat import module as splat_module
 from splatlab.ops import kernel
 from splatlab.run.train import train
 from splatlab.splats.seeding import seed_gaussians
 from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.splats import module as splat_module
 from tests.data.captures import noise, save, write_colmap, write_transforms
 from tests.run.runs import QUICK, At, arguments, history, metrics_of, run, saved, signal_at
 

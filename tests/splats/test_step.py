@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from splatlab.bilagrid.correction import GridConfig, GridCorrection
+from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection
+from splatlab.corrections.poses import PoseConfig, PoseRefiner
 from splatlab.data.tiles import make_view
 from splatlab.data.tiling import PerTileTiling
 from splatlab.losses import DepthLoss, PhotometricLoss
 from splatlab.ops.pose_deltas import refined_cam_to_world
-from splatlab.poses import PoseConfig, PoseRefiner
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import torch_rasterizer
 from splatlab.splats.state import SplatState

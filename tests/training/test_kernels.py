@@ -1,8 +1,8 @@
 import pytest
 
 from splatlab.errors import SplatlabError
+from splatlab.ops.variants import KernelConfig, Op, Preset, Raster, Step
 from splatlab.ops.view_directions import PoseGradient
-from splatlab.training.kernels import KernelConfig, Op, Preset, Raster, Step
 
 
 def used(on_gpu=True, packed=True, parameter_losses=False, **settings):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.render.frames import SplatRenderer
+from splatlab.splats.renderer import SplatRenderer
 from splatlab.training import meters
 from splatlab.viewer import live
 from splatlab.viewer.tabs import Tabs

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from splatlab.config.convert import from_plain, to_plain
 from splatlab.config.schema import RunConfig
 from splatlab.errors import Stopped
-from splatlab.run.build_splats import build_splats
+from splatlab.models.splat.build import build_splats
 from splatlab.run.console import muted
+from splatlab.run.ranks.lockstep import Lockstep
 from splatlab.run.ranks.team import Team
-from splatlab.training.callbacks.lockstep import Lockstep
 from splatlab.training.callbacks.stop_request import StopRequest
 from splatlab.training.checkpoint import Checkpoint, train_photo_names
 from splatlab.training.loop import fit

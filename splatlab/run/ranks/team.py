@@ -13,11 +13,11 @@ import torch
 from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.data.cache import GIB, default_cache_bytes
 from splatlab.data.parallel import photo_threads
+from splatlab.distributed.cluster import Place, find_place
+from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.distributed.strategy import TileStrategy
 from splatlab.errors import require
-from splatlab.run.device import choose_device
-from splatlab.splats.ranks import ALONE, Ranks
-from splatlab.training.ranks.cluster import Place, find_place
-from splatlab.training.ranks.strategy import TileStrategy
+from splatlab.training.device import choose_device
 
 _PIECE_BYTES = 2**26
 

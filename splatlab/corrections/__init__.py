@@ -1,0 +1,1 @@
+"""What training learns about the photos beside the scene: their colours and their poses."""

@@ -1,0 +1,1 @@
+"""One run on several devices: starting its processes, and what they exchange."""

@@ -1,0 +1,84 @@
+"""Putting a NeRF model together from its settings."""
+
+from collections.abc import Sequence
+
+import torch
+
+from splatlab.data.rays.error_map import ErrorMap
+from splatlab.data.rays.options import RayOptions, Sampling
+from splatlab.data.rays.photos import TrainingPhotos
+from splatlab.data.scene import Scene
+from splatlab.errors import require
+from splatlab.models.nerf.corrections import RayGrids, RayPoses
+from splatlab.models.nerf.model import NerfModel
+from splatlab.models.nerf.scaled_adam import Group, ScaledAdam
+from splatlab.models.splat.config import SplatConfig
+from splatlab.nerf.bounds import fit_box
+from splatlab.nerf.config import Marching, NerfConfig
+from splatlab.nerf.field import Numerics
+from splatlab.nerf.nerfacc_build import load_nerfacc
+from splatlab.nerf.scene_field import SceneField
+from splatlab.ops.variants import NerfKernels, Op
+from splatlab.schedule import Schedule
+
+
+def assemble_nerf(
+    joined: Scene,
+    scenes: Sequence[Scene],
+    config: NerfConfig,
+    shared: SplatConfig,  # for the background, the depth weight and the corrections
+    rays: RayOptions,
+    kernels: NerfKernels,
+    schedule: Schedule,
+    seed: int,
+    device: torch.device,
+) -> NerfModel:
+    photos, on_gpu = TrainingPhotos(scenes), device.type == "cuda"
+    require(photos.has_alpha or not config.mask_weight, "nerf.mask_weight needs photos with alpha.")
+    require(
+        photos.has_depth or not shared.depth_weight,
+        "model.depth_weight needs a depth map for at least one training photo.",
+    )
+    if on_gpu:
+        load_nerfacc()  # fail, or build, before the first step
+
+    half = on_gpu if config.half_precision is None else config.half_precision
+    numerics = Numerics(torch.float16 if half else torch.float32, kernels.hash_grid is Op.cuda)
+    fields = [_field(scene, config, numerics, device) for scene in scenes]
+    parameters, adam = [p for field in fields for p in field.parameters()], config.adam
+    groups = [Group(parameters, adam.rate, adam.weight_decay, adam.beta2)]
+
+    grids = poses = error_map = None
+    if shared.bilagrid:
+        grids = RayGrids(len(photos), shared.grids, kernels.bilagrid is Op.cuda).to(device)
+        groups.append(Group(grids.parameters(), grids.lr))
+    if shared.pose_opt:
+        poses = RayPoses(photos.cameras, shared.poses).to(device)
+        groups.append(Group(poses.parameters(), poses.lr, shared.poses.weight_decay))
+    if rays.sampler is Sampling.adaptive:
+        error_map = ErrorMap(len(photos), rays.adaptive).to(device)
+
+    return NerfModel(
+        joined,
+        photos,
+        config,
+        fields,
+        [shared.background.settled(scene.has_alpha) for scene in scenes],
+        shared.depth_weight,
+        grids,
+        poses,
+        error_map,
+        ScaledAdam(groups, device, half),
+        schedule,
+        seed,
+        device,
+    )
+
+
+def _field(
+    scene: Scene, config: NerfConfig, numerics: Numerics, device: torch.device
+) -> SceneField:
+    box, marching = fit_box(scene, config.bounded, config.box_scale), config.marching
+    if marching is Marching.auto:
+        marching = Marching.occupancy if box.bounded else Marching.proposal
+    return SceneField(config, box, marching, numerics, device)

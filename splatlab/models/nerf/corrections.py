@@ -1,0 +1,75 @@
+"""Exposure correction and pose refinement for rays, which come from all photos at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from splatlab.corrections.bilateral_grid import GridConfig
+from splatlab.corrections.poses import PoseConfig
+from splatlab.data.rays.batch import RayBatch
+from splatlab.geometry.camera import Camera
+from splatlab.ops.bilagrid import library, twins
+from splatlab.ops.pose_deltas import refined_cam_to_world
+
+
+class RayGrids(nn.Module):
+    """A bilateral grid for each training photo, sliced at each ray's own xy."""
+
+    identity: Tensor
+
+    def __init__(self, photos: int, config: GridConfig, use_cuda: bool) -> None:
+        super().__init__()
+        self._config, self._use_cuda = config, use_cuda
+        grids = twins.identity_grids(photos, config.levels, config.height, config.width)
+        self.grids = nn.Parameter(grids)
+        self.register_buffer("identity", twins.identity_grids(1, 1, 1, 1), persistent=False)
+
+    def forward(self, rgb: Tensor, rays: RayBatch) -> Tensor:
+        as_image = (rgb[None, None], rays.image_ids[None, None], rays.xy[None, None])
+        if self._use_cuda:
+            return library.slice_grids(self.grids, *as_image, None, len(rays), 1).view(-1, 3)
+        return twins.slice_grids(self.grids, *as_image).view(-1, 3)
+
+    def variation(self) -> Tensor:
+        total_variation = library.total_variation if self._use_cuda else twins.total_variation
+        return self._config.tv_weight * total_variation(self.grids)
+
+    def lr(self, step: int, progress: float) -> float:
+        config = self._config
+        warmth = min((step + 1) / max(config.warmup_steps, 1), 1)
+        return config.lr * warmth * config.final_lr_fraction**progress
+
+    @torch.no_grad()
+    def recenter(self, photos_of_scene: Sequence[range]) -> None:
+        """Hold each scene's mean grid at identity, or its field would take on what they share."""
+        for photos in photos_of_scene:
+            grids = self.grids[photos.start : photos.stop]
+            grids -= grids.mean(0, keepdim=True) - self.identity
+
+
+class RayPoses(nn.Module):
+    """Learnt deltas of the training cameras, as for splats. Rays follow their camera."""
+
+    given: Tensor
+
+    def __init__(self, cameras: Sequence[Camera], config: PoseConfig) -> None:
+        super().__init__()
+        self._config = config
+        given = np.stack([camera.cam_to_world for camera in cameras])
+        self.register_buffer("given", torch.tensor(given, dtype=torch.float32), persistent=False)
+        self.deltas = nn.Parameter(torch.zeros(len(cameras), 6))
+
+    def cam_to_world(self) -> Tensor:
+        return refined_cam_to_world(self.given, self.deltas)
+
+    def forward(self, rays: RayBatch) -> tuple[Tensor, Tensor]:
+        """Origins and directions `[R, 3]`."""
+        refined = self.cam_to_world()[:, :3]
+        turns = refined[..., :3] @ self.given[:, :3, :3].mT
+        moves = torch.cat([turns, refined[..., 3:]], 2).index_select(0, rays.image_ids)
+        return moves[..., 3], (moves[..., :3] * rays.directions[:, None]).sum(2)
+
+    def lr(self, step: int, progress: float) -> float:
+        return self._config.lr * self._config.final_lr_fraction**progress

@@ -1,0 +1,70 @@
+"""The settings of the splat model. The defaults are those of gsplat's example trainer."""
+
+import math
+from dataclasses import dataclass, field, fields
+from enum import Enum
+
+from splatlab.corrections.bilateral_grid import GridConfig
+from splatlab.corrections.poses import PoseConfig
+from splatlab.errors import NOT_NEGATIVE, require, require_within
+from splatlab.geometry.sh import MAX_DEGREE
+from splatlab.ops.photometric import Color
+
+
+class Background(Enum):
+    auto = "auto"  # `random` if the photos have alpha, else `black`
+    black = "black"
+    white = "white"
+    random = "random"  # a colour for each view in training, and white in evaluation
+
+    def settled(self, has_alpha: bool) -> "Background":
+        if self is not Background.auto:
+            return self
+        return Background.random if has_alpha else Background.black
+
+    @property
+    def evaluation_color(self) -> Color:
+        """Of one that is settled."""
+        return (0.0, 0.0, 0.0) if self is Background.black else (1.0, 1.0, 1.0)
+
+
+@dataclass
+class LearningRates:
+    means: float = 1.6e-4  # times the scene's scale
+    log_scales: float = 5e-3
+    quats: float = 1e-3
+    logit_opacities: float = 5e-2
+    sh_dc: float = 2.5e-3
+    sh_rest: float = 1.25e-4
+    means_final_fraction: float = 0.01
+
+    def __post_init__(self) -> None:
+        for rate in fields(self):
+            is_valid = 0 <= getattr(self, rate.name) < math.inf
+            require(is_valid, f"model.lr.{rate.name} must be finite and not negative.")
+
+
+@dataclass
+class SplatConfig:
+    packed: bool = True
+    antialiased: bool = False
+    sh_degree: int = 3
+    sh_degree_every: int = 1000  # steps between raising the degree; 0 starts at the full one
+    background: Background = Background.auto
+    ssim_weight: float = 0.2
+    depth_weight: float = 0.0
+    lr: LearningRates = field(default_factory=LearningRates)
+    half_sh_moments: bool = False  # fused step: Adam's moments of the higher SH in bfloat16
+    visible_only: bool = False  # fused step: Adam leaves alone the splats that no view saw
+    init_ply: str | None = None  # start from these splats instead of the scene's points
+    bilagrid: bool = False
+    grids: GridConfig = field(default_factory=GridConfig)
+    pose_opt: bool = False
+    poses: PoseConfig = field(default_factory=PoseConfig)
+
+    def __post_init__(self) -> None:
+        degree = self.sh_degree
+        require(0 <= degree <= MAX_DEGREE, f"model.sh_degree must be 0 to 3, not {degree}.")
+        require(self.sh_degree_every >= 0, "model.sh_degree_every must not be negative.")
+        require(0 <= self.ssim_weight <= 1, "model.ssim_weight must be between 0 and 1.")
+        require_within(self, "model", depth_weight=NOT_NEGATIVE)
