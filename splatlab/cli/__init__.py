@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from splatlab import __version__
-from splatlab.cli import machine, render, results, sfm, train, view
+from splatlab.cli import export, machine, render, results, sfm, train, view
 from splatlab.cli.commands import Commands
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.run.console import console_logging
@@ -51,7 +51,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     parser.add_argument("--version", action="version", version=f"splatlab {__version__}")
     commands = Commands(parser)
-    for group in (sfm, train, view, render, results, machine):
+    for group in (sfm, train, view, render, export, results, machine):
         group.register(commands)
     return parser, commands.parsers
 
