@@ -1,16 +1,19 @@
 """Where splatlab keeps its files, and how it writes them."""
 
+import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from splatlab.errors import SplatlabError
+from splatlab.errors import SplatlabError, require
+
+_SAMPLED_BYTES = 2**20  # of a file's content, for its fingerprint
 
 
 def resource_dir(name: str) -> Path:
@@ -32,7 +35,8 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
     With `durable`, the data reach the disk first, so that they also survive a power cut.
     """
-    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    # The name's end keeps the extension. All of it could exceed the longest file name.
+    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[-32:]}")
     try:
         yield scratch
         if durable:
@@ -63,3 +67,67 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
     """NaN and infinity, which JSON lacks, become null."""
     finite = json.loads(json.dumps(values), parse_constant=lambda _: None)
     write_file(path, json.dumps(finite, indent=2) + "\n")
+
+
+class Outputs:
+    """The files that splatlab wrote under `folder`, so that it replaces or removes no others.
+
+    A hidden file there lists them with a fingerprint, so one that the user has since edited is the
+    user's. For a file that is not listed, such as an earlier release's, `recognize` decides.
+    """
+
+    def __init__(self, folder: Path, recognize: Callable[[Path], bool] = lambda _: False) -> None:
+        self.folder, self._recognize = folder, recognize
+        self.listing = folder / ".splatlab-files"
+        self._fingerprints: dict[str, str] = {}
+        with suppress(OSError, ValueError):
+            self._fingerprints = dict(json.loads(self.listing.read_bytes()))
+
+    def __contains__(self, path: Path) -> bool:
+        if path.is_symlink() or not path.is_file():
+            return False
+        listed = self._fingerprints.get(self._key(path))
+        return self._recognize(path) if listed is None else listed == _fingerprint(path)
+
+    def check(self, paths: Iterable[Path], remedy: str) -> None:
+        """Raise if writing `paths` would replace a file of the user's."""
+        for path in paths:
+            with writing(path):
+                is_free = not os.path.lexists(path) or path in self
+            require(is_free, f"{path} would be replaced, and splatlab did not write it. {remedy}")
+
+    @contextmanager
+    def writing(self, paths: Iterable[Path], remedy: str) -> Iterator[None]:
+        """Check `paths`, and list those that exist after the block, however it ends."""
+        paths = list(paths)
+        self.check(paths, remedy)
+        try:
+            yield
+        finally:
+            self.record(paths)
+
+    def record(self, paths: Iterable[Path]) -> None:
+        if written := {self._key(path): _fingerprint(path) for path in paths if path.is_file()}:
+            self._fingerprints = Outputs(self.folder)._fingerprints | written
+            write_json(self.listing, self._fingerprints)
+
+    def remove(self, path: Path) -> None:
+        """Delete splatlab's files at or under `path`, and the folders that this leaves empty."""
+        if path in self:
+            path.unlink()
+        elif path.is_dir() and (entries := list(path.iterdir())):
+            for entry in entries:
+                if not entry.is_symlink():
+                    self.remove(entry)
+            with suppress(OSError):  # it holds the user's files, or is the user's link
+                path.rmdir()
+
+    def _key(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+
+def _fingerprint(path: Path) -> str:
+    """Quick at any size, and the same for a copy."""
+    with path.open("rb") as file:
+        digest = hashlib.sha256(file.read(_SAMPLED_BYTES))
+    return f"{path.stat().st_size}-{digest.hexdigest()[:16]}"
