@@ -65,6 +65,22 @@ def test_exposure_has_the_stated_size_and_spares_held_out_views():
     assert stops.mean() == pytest.approx(0, abs=0.02)
 
 
+def test_the_backdrop_fills_much_of_each_photo_and_gets_no_points():
+    folder = demo_scene(DemoOptions(**SMALL, backdrop=True), on_gpu=False)
+    plain = photos(demo_scene(DemoOptions(**SMALL), on_gpu=False))
+    changed = (np.abs(photos(folder) - plain).max(3) > 0.02).mean((1, 2))
+    assert changed.min() > 1 / 3 and changed.max() < 2 / 3
+    points = np.stack([point.xyz for point in model(folder).points3D.values()])
+    assert len(points) > 1000 and np.linalg.norm(points, axis=1).max() < 1.7
+
+
+def test_an_unwritable_cache_is_a_message(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SPLATLAB_CACHE", str(tmp_path / "file"))
+    with pytest.raises(SplatlabError, match="Set SPLATLAB_CACHE"):
+        demo_scene(DemoOptions(**SMALL), on_gpu=False)
+
+
 def test_racing_jobs_share_one_reproducible_scene(tmp_path, monkeypatch):
     options = DemoOptions(views=4, size=16, exposure=0.2, pose_noise=0.01)
     first = contents(demo_scene(options, on_gpu=False))

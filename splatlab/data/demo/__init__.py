@@ -34,6 +34,7 @@ class DemoOptions:
     size: int | None = None  # the photos' side; by default 96 on the CPU and 512 on a GPU
     exposure: float = 0.0  # deviation of gain in stops; white balance and vignetting vary with it
     pose_noise: float = 0.0  # deviation on each axis, in radians and in camera distances
+    backdrop: bool = False  # a distant sky all round, on which no seed point lies
 
     def __post_init__(self) -> None:
         for name, least, most in (("views", 2, 9999), ("size", 16, 8192)):
@@ -51,13 +52,22 @@ def demo_scene(options: DemoOptions, on_gpu: bool) -> Path:
     cameras = _cameras(options, on_gpu)
     views, size = len(cameras), cameras[0].width
     flaws = f"exposure{float(options.exposure)}-noise{float(options.pose_noise)}"
-    folder = cache_dir("demo") / f"v{_VERSION}-{views}x{size}-{flaws}"
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            log.info("Ray-tracing the demo scene: %d photos of %d×%d.", views, size, size)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-                _build(Path(scratch, "scene"), cameras, options, "cuda" if on_gpu else "cpu")
-                Path(scratch, "scene").rename(folder)
+    name = f"v{_VERSION}-{views}x{size}-{flaws}" + "-backdrop" * options.backdrop
+    try:
+        folder = cache_dir("demo") / name
+        if folder.exists():  # it appears whole, so a read-only cache serves too
+            return folder
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                log.info("Ray-tracing the demo scene: %d photos of %d×%d.", views, size, size)
+                with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+                    _build(Path(scratch, "scene"), cameras, options, "cuda" if on_gpu else "cpu")
+                    Path(scratch, "scene").rename(folder)
+    except OSError as error:
+        raise SplatlabError(
+            f"Cannot write the demo scene to {error.filename or 'the cache'}: "
+            f"{error.strerror or error}. Set SPLATLAB_CACHE to a folder that you can write to."
+        ) from error
     return folder
 
 
@@ -76,7 +86,8 @@ def _build(folder: Path, cameras: list[Camera], options: DemoOptions, device: st
     names = [f"{index:04d}.png" for index in range(len(cameras))]
     responses = capture.responses(len(cameras), options.exposure)
     for name, camera, response in zip(names, cameras, responses, strict=True):
-        photo = Image.fromarray(capture.photograph(camera, response, device))
+        photo = Image.fromarray(capture.photograph(camera, response, device, options.backdrop))
         photo.save(folder / "images" / name, compress_level=1)
     stated = capture.misplaced(cameras, options.pose_noise)
-    write_colmap(folder / "sparse" / "0", names, stated, *capture.seed_points(cameras))
+    points, colors = capture.seed_points(cameras, options.backdrop)
+    write_colmap(folder / "sparse" / "0", names, stated, points, colors)

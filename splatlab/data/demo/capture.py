@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from splatlab.data.demo.solids import unit
-from splatlab.data.demo.still_life import GAMMA, trace
+from splatlab.data.demo.still_life import BACKDROP_RADIUS, GAMMA, trace
 from splatlab.geometry.camera import Camera
 
 _HELD_OUT_EVERY = 8
@@ -38,14 +38,16 @@ def orbit(views: int, size: int) -> list[Camera]:
     return cameras
 
 
-def photograph(camera: Camera, response: np.ndarray, device: str) -> np.ndarray:
+def photograph(
+    camera: Camera, response: np.ndarray, device: str, backdrop: bool = False
+) -> np.ndarray:
     """An antialiased photo `[H, W, 3]` uint8, under one row of `responses`."""
     rows, columns = (torch.arange(n, device=device) for n in (camera.height, camera.width))
     corners = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)
     subpixels = torch.tensor(_SUBPIXELS, device=device).T[..., None]
     parts = []
     for part in corners.split(_RAYS_AT_ONCE // len(_SUBPIXELS), 1):
-        samples, _ = _trace_pixels(camera, (part[:, None] + subpixels).flatten(1))
+        samples, _ = _trace_pixels(camera, (part[:, None] + subpixels).flatten(1), backdrop)
         parts.append(samples.unflatten(1, (len(_SUBPIXELS), -1)).mean(1))
     light = torch.cat(parts, 1)
 
@@ -55,17 +57,21 @@ def photograph(camera: Camera, response: np.ndarray, device: str) -> np.ndarray:
     return _encode(light * stops.exp2()).reshape(camera.height, camera.width, 3)
 
 
-def seed_points(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
-    """Points `[N, 3]` near lit surfaces that the cameras see, and their colours `[N, 3]` uint8."""
+def seed_points(cameras: Sequence[Camera], backdrop: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Points `[N, 3]` near lit surfaces that the cameras see, and their colours `[N, 3]` uint8.
+
+    The backdrop gets none, as a sky gets none from structure from motion.
+    """
     random = np.random.default_rng(0)
     tries = 4 * _SEED_POINTS // len(cameras) + 1
     hits = [
-        _trace_pixels(c, torch.from_numpy(random.random((2, tries)) * c.width).float())
+        _trace_pixels(c, torch.from_numpy(random.random((2, tries)) * c.width).float(), backdrop)
         for c in cameras
     ]
     light, points = (torch.cat(parts, 1) for parts in zip(*hits, strict=True))
     colors = _encode(light)
-    chosen = random.permutation(np.flatnonzero(colors.max(1) > 24))[:_SEED_POINTS]
+    is_near = points.norm(dim=0).numpy() < BACKDROP_RADIUS / 2
+    chosen = random.permutation(np.flatnonzero((colors.max(1) > 24) & is_near))[:_SEED_POINTS]
     return points.T.numpy()[chosen] + random.normal(0, 0.003, (len(chosen), 3)), colors[chosen]
 
 
@@ -96,10 +102,10 @@ def _flaws(views: int, columns: int, seed: int) -> np.ndarray:
     return flaws
 
 
-def _trace_pixels(camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
+def _trace_pixels(camera: Camera, pixels: Tensor, backdrop: bool) -> tuple[Tensor, Tensor]:
     x, y = (pixels[0] - camera.cx) / camera.fx, (pixels[1] - camera.cy) / camera.fy
     right, down, forward, center = pixels.new_tensor(camera.cam_to_world[:3]).split(1, 1)
-    return trace(center, unit(x * right + y * down + forward))
+    return trace(center, unit(x * right + y * down + forward), backdrop)
 
 
 def _encode(light: Tensor) -> np.ndarray:

@@ -14,6 +14,8 @@ from splatlab.data.demo.solids import Ball, Column, Cube, Solid, dot, normals, u
 
 GAMMA = 2.2
 _GROUND_RADIUS = 2.7  # the light fades to black here
+_TABLE_RADIUS = 1.35  # before a backdrop, the ground ends here
+BACKDROP_RADIUS = 15.0
 _TO_SUN = (0.48, -0.8, -0.36)
 _AMBIENT, _SUN = 0.42, 0.62
 
@@ -58,6 +60,12 @@ def _spiral(p: Tensor) -> Tensor:
     return _two_tone(_TEAL, _CREAM, torch.sin(15 * y + 5 * x + 3 * z) - 0.2)
 
 
+def _clouds(p: Tensor) -> Tensor:
+    x, y, z = unit(p)
+    wave = torch.sin(7 * x + 2 * torch.sin(5 * z)) + torch.sin(6 * z + 2 * torch.sin(4 * y + 3 * x))
+    return _two_tone(_SLATE, _CREAM, wave, 2.5)
+
+
 def _plain(color: _Rgb) -> Callable[[Tensor], Tensor]:
     return lambda p: _column(color, p).expand_as(p)
 
@@ -78,10 +86,11 @@ _PROPS = (
 )
 
 
-def trace(origin: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+def trace(origin: Tensor, directions: Tensor, backdrop: bool = False) -> tuple[Tensor, Tensor]:
     """Follow unit `directions [3, N]` from `origin [3, 1]`, which is outside every solid.
 
-    Returns the light `[3, N]` that comes back, and the points `[3, N]` that it comes from.
+    Returns the light `[3, N]` that comes back, and the points `[3, N]` that it comes from. With
+    `backdrop`, the ground is a round table inside a distant painted sphere.
     """
     # Rays that never descend end far outside the lit ground, and so are black.
     depth = -origin[1] / directions[1].clamp_min(1e-3)
@@ -93,6 +102,10 @@ def trace(origin: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     points = origin + depth * directions
 
     light = _shade_ground(points)
+    if backdrop:
+        beyond = (nearest < 0) & (dot(points, points) > _TABLE_RADIUS**2)
+        far = origin + Ball(BACKDROP_RADIUS).span(origin, directions)[1] * directions
+        light, points = (_clouds(far) ** GAMMA).where(beyond, light), far.where(beyond, points)
     for index, prop in enumerate(_PROPS):
         (rays,) = torch.where(nearest == index)
         light[:, rays] = _shade_prop(prop, points[:, rays], directions[:, rays])
