@@ -14,6 +14,7 @@ from splatlab.geometry.camera import Box, Camera
 
 MAX_GROWTH = 0.25  # of the photo's size, on each side: a fisheye's pinhole view has no end
 _SLACK = 1e-3  # pixels
+_SAME_FOCAL = 0.1  # how far two fits of one lens's focal length may differ, relatively
 
 # COLMAP's models in the order of their ids, with parameters named by their role: k multiplies and
 # d divides the radius, p is tangential, s is thin prism, and ? marks a model that we cannot use.
@@ -125,6 +126,32 @@ class Lens:
 
     def _series(self, letter: str, r2: np.ndarray) -> np.ndarray | float:
         return sum(value * r2 ** int(name[-1]) for name, value in self.terms if name[:-1] == letter)
+
+
+def physical_cameras(trained: Sequence[Lens], others: Sequence[Lens]) -> dict[Lens, int]:
+    """Number the cameras that took these photos, given each photo's lens.
+
+    Where most training photos have intrinsics of their own, as COLMAP fits them by default, the
+    same size and about the same focal length mean the same camera.
+    """
+    is_per_photo = 2 * len(set(trained)) > len(trained)
+    firsts: list[Lens] = []
+    ids: dict[Lens, int] = {}
+    for lens in dict.fromkeys([*trained, *others]):
+        alike = (i for i, first in enumerate(firsts) if _is_alike(lens, first))
+        ids[lens] = next(alike, len(firsts)) if is_per_photo else len(firsts)
+        if ids[lens] == len(firsts):
+            firsts.append(lens)
+    return ids
+
+
+def _is_alike(a: Lens, b: Lens) -> bool:
+    same_kind = (a.width, a.height, "FISHEYE" in a.model) == (
+        b.width,
+        b.height,
+        "FISHEYE" in b.model,
+    )
+    return same_kind and math.isclose(a.fx, b.fx, rel_tol=_SAME_FOCAL)
 
 
 def unsupported_model(model: str) -> SplatlabError:

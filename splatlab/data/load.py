@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from splatlab.data import limits
+from splatlab.data.lens import physical_cameras
 from splatlab.data.messages import counted, listing
 from splatlab.data.options import SceneOptions
 from splatlab.data.readers.capture import Capture, Shot, Split
@@ -41,6 +43,7 @@ def load_scene(options: SceneOptions) -> Scene:
             f"{capture.path}: no photo is left to train on. data.test_every=0 and "
             "data.val_every=0 train on all."
         )
+    photos = _with_lens_ids(photos, train_ids)
     points = usable_points(capture.points, frame)
     too_few = len(points.xyz) < limits.MIN_POINTS
     if too_few:
@@ -69,6 +72,14 @@ def _photos(
         total = counted(len(used) + len(skipped), "photo")
         log.warning("Skipped %d of %s:\n%s", len(skipped), total, _by_cause(skipped))
     return sorted(used, key=lambda pair: pair[0].name), skipped
+
+
+def _with_lens_ids(photos: Sequence[Photo], train_ids: Sequence[int]) -> tuple[Photo, ...]:
+    """Training photos are numbered first, so that a run's ids do not depend on the others."""
+    lenses = [photo.source.stated_lens for photo in photos]
+    trained = {photos[i].shot: lenses[i] for i in train_ids}
+    ids = physical_cameras(list(trained.values()), lenses)
+    return tuple(replace(p, lens_id=ids[lens]) for p, lens in zip(photos, lenses, strict=True))
 
 
 def _split(own: Sequence[Split | None], options: SceneOptions) -> tuple[tuple[int, ...], ...]:

@@ -13,10 +13,39 @@ from splatlab.geometry.frame import WorldFrame
 
 
 @dataclass(frozen=True, eq=False)
+class Cut:
+    """Where a pinhole view comes from, if it is one of several of a fisheye photo or panorama."""
+
+    shot: str  # the whole photo's name
+    view_to_shot: np.ndarray  # [3, 3] rotation: the view's cam_to_world is the shot's times this
+
+
+@dataclass(frozen=True, eq=False)
 class Photo:
+    """A pinhole view: a whole photo, undistorted, or one cut of a wider one."""
+
     name: str  # relative, with forward slashes and without ".."
     camera: Camera  # undistorted, at training resolution, in the training frame
     source: Source
+    cut: Cut | None = None
+    lens_id: int = 0  # the physical camera, counted from 0 over the training photos, then the rest
+
+    @property
+    def shot(self) -> str:
+        """The name of the photo as it was taken. Views of one shot share exposure and pose."""
+        return self.cut.shot if self.cut else self.name
+
+    @property
+    def view_to_shot(self) -> np.ndarray:
+        """`[4, 4]`, a pure rotation: `camera.cam_to_world = shot_to_world @ view_to_shot`."""
+        matrix = np.eye(4)
+        if self.cut:
+            matrix[:3, :3] = self.cut.view_to_shot
+        return matrix
+
+    @property
+    def shot_to_world(self) -> np.ndarray:
+        return self.camera.cam_to_world @ self.view_to_shot.T
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +65,16 @@ class Scene:
     def has_alpha(self) -> bool:
         """Whether any photo shows empty space."""
         return any(photo.source.has_alpha for photo in self.photos)
+
+    @property
+    def train_shots(self) -> tuple[int, ...]:
+        """For each of `train_ids`, its shot's index among the training shots, in rising order."""
+        indices: dict[str, int] = {}
+        return tuple(indices.setdefault(self.photos[i].shot, len(indices)) for i in self.train_ids)
+
+    @property
+    def lens_count(self) -> int:
+        return 1 + max(photo.lens_id for photo in self.photos)
 
     def summary(self) -> str:
         sources = [photo.source for photo in self.photos]

@@ -23,6 +23,21 @@ def test_the_split_follows_sorted_names(tmp_path, options, train, test):
     assert (scene.train_ids, scene.test_ids) == (train, test)
 
 
+@pytest.mark.parametrize(
+    ("focals", "camera_ids", "expected"),
+    [
+        ([50, 51], [2, 1, 1, 1, 2, 2], [1, 0, 0, 0, 1, 1]),  # a rig of two like cameras
+        ([50, 51, 80, 49, 82, 52], [1, 2, 3, 4, 5, 6], [0, 0, 1, 0, 1, 0]),  # fitted for each photo
+    ],
+)
+def test_photos_of_one_physical_camera_share_a_lens_id(tmp_path, focals, camera_ids, expected):
+    cameras = [f"{i} SIMPLE_PINHOLE 48 32 {focal} 24 16" for i, focal in enumerate(focals, 1)]
+    names = [f"{i}.png" for i in range(6)]
+    scene = load(write_colmap(tmp_path, names, cameras=cameras, camera_ids=camera_ids))
+    assert [photo.lens_id for photo in scene.photos] == expected
+    assert (scene.lens_count, scene.train_shots) == (2, (0, 1, 2, 3, 4))
+
+
 def test_missing_and_truncated_photos_get_one_warning(tmp_path, caplog):
     images = write_colmap(tmp_path, [f"{name}.jpg" for name in "abcde"]) / "images"
     (images / "a.jpg").unlink()
