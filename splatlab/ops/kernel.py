@@ -7,32 +7,54 @@ A launch goes to torch's current stream, never synchronises, and can be captured
 """
 
 import ctypes
+import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 from torch import Tensor
 
 from splatlab.errors import SplatlabError
 from splatlab.ops.compiler import Define, compile_cubin, source_path
+from splatlab.ops.gpu import driver
 from splatlab.ops.signature import POINTER, STRUCT, Parameter, layout, read_parameters
 
 Shape = int | Sequence[int]
 Shape3 = tuple[int, ...]
 
+_MAX_COMPILE_THREADS = 8
+
 _compile_seconds = 0.0
+_background: dict[tuple[str | Path, tuple, str], Future[bytes]] = {}  # by file, macros and arch
 
 
 def compile_seconds() -> float:
-    """The time that this process has spent compiling and loading kernels."""
+    """The time that this process has waited for kernels to compile and load."""
     return _compile_seconds
+
+
+def compile_in_background(kernels: Iterable["Kernel"], device: torch.device) -> None:
+    """Start compiling `kernels` for `device` in threads, and return at once.
+
+    A first launch waits only for its own kernel, and raises its error if it has one. NVRTC releases
+    the GIL, so this overlaps with loading photos. On the CPU it does nothing.
+    """
+    if device.type != "cuda":
+        return
+    arch = _architecture(device)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILE_THREADS), "nvrtc")
+    for kernel in kernels:
+        key = (kernel.file, tuple(sorted(kernel.defines.items())), arch)
+        if key not in _background:
+            _background[key] = pool.submit(compile_cubin, kernel.file, arch, **kernel.defines)
+    pool.shutdown(wait=False)
 
 
 def sm_count(device: torch.device) -> int:
@@ -147,16 +169,16 @@ class _Function:
     def __init__(self, module: Any, name: str, parameters: Sequence[Parameter], index: int) -> None:
         self._name, self._index = name, index
         self._context = int(_primary_context(index))
-        (self._handle,) = _checked(driver.cuModuleGetFunction(module, name.encode()), name)
+        (self._handle,) = _checked(driver().cuModuleGetFunction(module, name.encode()), name)
         self._arguments = Arguments(
-            parameters, lambda i: _checked(driver.cuFuncGetParamInfo(self._handle, i), name)[1]
+            parameters, lambda i: _checked(driver().cuFuncGetParamInfo(self._handle, i), name)[1]
         )
         self._shared_limit = 0
         self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
 
     def launch(self, grid: Shape3, block: Shape3, shared: int, values: list) -> None:
         # Another device may be current, or, in a thread that has not used CUDA yet, none.
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+        if int(driver().cuCtxGetCurrent()[1]) != self._context:
             with _current(self._index):
                 return self.launch(grid, block, shared, values)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
@@ -164,15 +186,15 @@ class _Function:
             if shared > self._shared_limit:
                 self._allow_shared(shared)
             self._arguments.pack(values)
-            result = driver.cuLaunchKernel(
+            result = driver().cuLaunchKernel(
                 self._handle, *grid, *block, shared, stream, self._arguments.address, 0
             )
         if result[0]:
             _checked(result, f"{self._name}<<<{grid}, {block}, {shared}>>>")
 
     def _allow_shared(self, size: int) -> None:
-        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        result = driver.cuFuncSetAttribute(self._handle, attribute, size)
+        attribute = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        result = driver().cuFuncSetAttribute(self._handle, attribute, size)
         _checked(result, f"{size} bytes of shared memory for {self._name}")
         self._shared_limit = size
 
@@ -191,9 +213,20 @@ def _function(
 
 @cache
 def _module(file: str | Path, defines: tuple, device: torch.device) -> Any:
-    card = _properties(device)
-    cubin = compile_cubin(file, f"sm_{card.major}{card.minor}", **dict(defines))
-    return _checked(driver.cuModuleLoadData(cubin), str(file))[0]
+    cubin = _cubin(file, defines, _architecture(device))
+    return _checked(driver().cuModuleLoadData(cubin), str(file))[0]
+
+
+def _cubin(file: str | Path, defines: tuple, arch: str) -> bytes:
+    started = _background.get((file, defines, arch))
+    if started is None or started.cancel():  # a launch does not queue behind other kernels
+        return compile_cubin(file, arch, **dict(defines))
+    return started.result()
+
+
+def _architecture(device: torch.device) -> str:
+    gpu = _properties(device)
+    return f"sm_{gpu.major}{gpu.minor}"
 
 
 @cache
@@ -204,22 +237,22 @@ def _properties(device: torch.device) -> Any:
 @cache
 def _primary_context(index: int) -> Any:
     """The context that torch uses."""
-    _checked(driver.cuInit(0), "the driver")
-    (device,) = _checked(driver.cuDeviceGet(index), f"device {index}")
-    return _checked(driver.cuDevicePrimaryCtxRetain(device), f"device {index}")[0]
+    _checked(driver().cuInit(0), "the driver")
+    (device,) = _checked(driver().cuDeviceGet(index), f"device {index}")
+    return _checked(driver().cuDevicePrimaryCtxRetain(device), f"device {index}")[0]
 
 
 @contextmanager
 def _current(index: int) -> Iterator[None]:
-    _checked(driver.cuCtxPushCurrent(_primary_context(index)), f"device {index}")
+    _checked(driver().cuCtxPushCurrent(_primary_context(index)), f"device {index}")
     try:
         yield
     finally:
-        driver.cuCtxPopCurrent()
+        driver().cuCtxPopCurrent()
 
 
 def _checked(result: tuple[Any, ...], subject: str) -> tuple[Any, ...]:
-    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+    if result[0] == driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA ran out of memory on {subject}")
     if result[0]:
         raise RuntimeError(f"CUDA failed with {result[0].name} on {subject}")

@@ -1,22 +1,26 @@
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from splatlab.errors import SplatlabError
 from splatlab.files import resource_dir
+from splatlab.ops import kernel
 from splatlab.ops.compiler import compile_cubin
 from splatlab.ops.signature import SIGNATURE, without_comments
 
 SOURCES = [*sorted(resource_dir("csrc").glob("*.cu")), Path(__file__).with_name("probes.cu")]
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_89", "sm_90", "sm_120"])
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
 def test_every_source_compiles(source, arch):
     cubin = compile_cubin(source, arch)
     names = [match["name"] for match in SIGNATURE.finditer(without_comments(source.read_text()))]
     assert cubin.startswith(b"\x7fELF")
-    assert any(f".text.{name}\0".encode() in cubin for name in names)
+    assert names and all(f".text.{name}\0".encode() in cubin for name in names)
 
 
 @pytest.fixture
@@ -54,3 +58,27 @@ def test_a_sound_cache_entry_is_reused_and_a_damaged_one_rebuilt(source):
 def test_an_error_carries_the_compiler_log(source):
     with pytest.raises(SplatlabError, match=r'fill.cu\(2\).*"EXTRA" is undefined'):
         compile_cubin(source, "sm_90")
+
+
+def test_kernels_compile_once_in_the_background_and_errors_wait_for_the_launch(source, monkeypatch):
+    released, started, threads = threading.Event(), threading.Semaphore(0), []
+
+    def compile_when_released(*arguments, **defines):
+        threads.append(threading.current_thread())
+        started.release()
+        assert released.wait(60)
+        return compile_cubin(*arguments, **defines)
+
+    monkeypatch.setattr(kernel, "compile_cubin", compile_when_released)
+    monkeypatch.setattr(kernel, "_properties", lambda _: SimpleNamespace(major=8, minor=6))
+    good, broken = kernel.Kernel(source, "fill", EXTRA=1), kernel.Kernel(source, "fill")
+    kernel.compile_in_background([good], torch.device("cpu"))
+    kernel.compile_in_background([good, good, broken], torch.device("cuda", 0))
+    released.set()
+    assert started.acquire(timeout=60) and started.acquire(timeout=60)
+    assert kernel._cubin(source, (("EXTRA", 1),), "sm_86") == compile_cubin(
+        source, "sm_86", EXTRA=1
+    )
+    with pytest.raises(SplatlabError, match='"EXTRA" is undefined'):
+        kernel._cubin(source, (), "sm_86")
+    assert len(threads) == 2 and threading.current_thread() not in threads
