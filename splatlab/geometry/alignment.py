@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splatlab.errors import SplatlabError
+from splatlab.geometry.frame import WorldFrame
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,12 +16,31 @@ class Similarity:
     translation: np.ndarray  # [3]
     scale: float
 
+    def __matmul__(self, first: "Similarity") -> "Similarity":
+        translation = self.move_points(first.translation)
+        return Similarity(self.rotation @ first.rotation, translation, self.scale * first.scale)
+
+    def inverse(self) -> "Similarity":
+        translation = -self.rotation.T @ self.translation / self.scale
+        return Similarity(self.rotation.T, translation, 1 / self.scale)
+
+    def move_points(self, points: np.ndarray) -> np.ndarray:
+        """`[..., 3]`."""
+        return self.scale * points @ self.rotation.T + self.translation
+
+    def move_frame(self, frame: WorldFrame) -> WorldFrame:
+        """The frame of the moved scene, whose training coordinates are the old ones rotated."""
+        return WorldFrame(self.move_points(frame.origin), frame.scale / self.scale)
+
     def apply(self, cam_to_world: np.ndarray) -> np.ndarray:
         """Move and turn poses `[..., 4, 4]`. They stay rigid."""
         moved = np.array(cam_to_world, np.float64)
         moved[..., :3, :] = self.rotation @ moved[..., :3, :]
         moved[..., :3, 3] = self.scale * moved[..., :3, 3] + self.translation
         return moved
+
+
+IDENTITY = Similarity(np.eye(3), np.zeros(3), 1.0)
 
 
 def align_cameras(source: np.ndarray, target: np.ndarray) -> Similarity:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.rotations import sphere_points
 
 # Costs are squared sines. The horizon's tilt counts in full, and the rest only settles doubt.
 _PITCH_WEIGHT = 0.004
@@ -51,7 +52,7 @@ def look_at(eye: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 def _up(rotations: np.ndarray) -> np.ndarray:
     """People pitch a camera but keep it level, so up is the direction that levels most of them."""
-    candidates = _directions(2000)
+    candidates = sphere_points(2000).numpy()
     guesses = []
     for image_up, penalty in _STORED:
         costs = _awkwardness(candidates, rotations, np.array(image_up))
@@ -73,13 +74,6 @@ def _awkwardness(ups: np.ndarray, rotations: np.ndarray, image_up: np.ndarray) -
     turned = np.minimum(across**2, along**2) + _ODD_ONE_OUT
     tilt = np.minimum(like_the_rest, turned).clip(max=_MOST_FOR_ONE)
     return (tilt + _PITCH_WEIGHT * pitch**2 * (1 + (pitch > 0))).mean(1)  # looking up is rarer
-
-
-def _directions(count: int) -> np.ndarray:
-    """`[count, 3]`, spread evenly over the sphere."""
-    height, angle = np.linspace(-1, 1, count), np.arange(count) * np.pi * (3 - np.sqrt(5))
-    radius = np.sqrt(1 - height**2)
-    return np.column_stack([radius * np.cos(angle), radius * np.sin(angle), height])
 
 
 def _meeting_point(centers: np.ndarray, forwards: np.ndarray) -> np.ndarray | None:

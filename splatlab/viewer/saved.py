@@ -10,13 +10,11 @@ import torch
 
 from splatlab.config.schema import Accelerator
 from splatlab.data.decode import decode
-from splatlab.data.readers.ply import read_vertices
 from splatlab.errors import SplatlabError, require
-from splatlab.geometry.frame import WorldFrame
 from splatlab.run.cameras import trained_cameras
 from splatlab.run.reopen import reopen
-from splatlab.splats.formats.placement import Placement, load_placement
-from splatlab.splats.formats.ply import is_antialiased, splats_of
+from splatlab.splats.formats import read_splats
+from splatlab.splats.formats.placement import load_placement
 from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.device import choose_device
 from splatlab.training.scenes import open_scene
@@ -92,21 +90,8 @@ def _open_run(path: Path, overrides: Sequence[str], up: np.ndarray | None) -> Su
 
 
 def _open_ply(path: Path, up: np.ndarray | None) -> Subject:
-    table, placement = read_vertices(path, "splats").table, load_placement(path)
-    frame = _frame_around(path, table, placement)
-    gaussians = splats_of(path, table, frame)
-    renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, is_antialiased(path))
-    origin = frame.to_training(np.array(placement.offset))
+    gaussians, frame, antialiased, _ = read_splats(path)
+    renderer = SplatRenderer.on(choose_device(Accelerator.auto), gaussians, antialiased)
+    origin = frame.to_training(np.array(load_placement(path).offset))
     bearings = from_splats(gaussians, origin, up)
     return Subject(str(path), renderer, bearings, notes=(_GUESSED,) if up is None else ())
-
-
-def _frame_around(path: Path, table: np.ndarray, placement: Placement) -> WorldFrame:
-    """A frame in which float32 resolves the file's splats."""
-    points = np.column_stack([table[axis] for axis in "xyz"])
-    points = points[np.isfinite(points).all(1)].astype(np.float64)
-    require(len(points) > 0, f"{path} has no usable splats.")
-    points = points[:: 1 + len(points) // 100_000] * placement.scale + placement.offset
-    center = np.median(points, axis=0)
-    radius = float(np.median(np.linalg.norm(points - center, axis=1))) or 1.0
-    return WorldFrame(center, 1 / radius)

@@ -4,20 +4,75 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import logit
 from torch import Tensor
 
+from splatlab.errors import require
 from splatlab.files import replacing, writing
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.placement import Placement, save_placement
 from splatlab.splats.gaussians import Gaussians
 
 CHUNK_ROWS = 2**15
+OPAQUE_LOGIT = 12  # stands for the infinity that an opacity of exactly 1 would need
+LARGEST_LOG_SCALE = 88  # any larger, and the scale is infinite in float32
 
 log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    """A file's content, in its own coordinates and on the CPU. Centres may be float64."""
+
+    gaussians: Gaussians
+    antialiased: bool = False
+
+
+def stored_splats(
+    means: np.ndarray,  # [N, 3]
+    log_scales: np.ndarray,  # [N, 3]
+    quats: np.ndarray,  # [N, 4] wxyz
+    logit_opacities: np.ndarray,  # [N]
+    sh_dc: np.ndarray,  # [N, 3]
+    sh_rest: np.ndarray | None = None,  # [N, K, 3]
+) -> Gaussians:
+    if sh_rest is None:
+        sh_rest = np.empty((len(means), 0, 3))
+    logits = np.nan_to_num(logit_opacities, nan=np.nan, posinf=OPAQUE_LOGIT, neginf=-OPAQUE_LOGIT)
+    others = (log_scales, quats, logits, sh_dc[:, None], sh_rest)
+    return Gaussians(
+        torch.from_numpy(np.array(means, np.float64)),
+        *(torch.from_numpy(np.require(values, np.float32, "CW")) for values in others),
+    )
+
+
+def to_logits(opacities: np.ndarray) -> np.ndarray:
+    """Some tools store opacities above 1, for merged splats. Those become opaque."""
+    return logit(opacities.clip(0, 1))
+
+
+def to_log_scales(scales: np.ndarray) -> np.ndarray:
+    """A flat splat's size of 0 stays finite."""
+    return np.log(scales.clip(min=np.finfo(np.float32).tiny))
+
+
+def with_largest(others: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Unit quaternions `[N, 4]` from their three smallest components and the fourth's index."""
+    is_largest = np.arange(4) == index[:, None]
+    quats = np.empty(is_largest.shape, np.float32)
+    quats[~is_largest] = others.ravel()
+    quats[is_largest] = np.sqrt((1 - np.square(others).sum(1)).clip(min=0))
+    return quats
+
+
+def without_largest(quats: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `with_largest`. The sign is chosen to make the largest positive."""
+    index = np.abs(quats).argmax(1)
+    is_largest = np.arange(4) == index[:, None]
+    return quats[~is_largest].reshape(-1, 3) * np.sign(quats[is_largest])[:, None], index
 
 
 @contextmanager
@@ -45,6 +100,16 @@ def stored_chunks(
         dropped += chunk.rows - kept.rows
         yield kept._replace(quats=unit_quats(kept.quats))
     warn_of_dropped(path, dropped, gaussians.rows)
+
+
+def stored_whole(
+    path: Path, gaussians: Gaussians, frame: WorldFrame, placement: Placement
+) -> Gaussians:
+    """All of `stored_chunks`, for a format that cannot be empty."""
+    chunks = stored_chunks(path, gaussians, frame, placement)
+    whole = Gaussians(*map(torch.cat, zip(*chunks, strict=True)))
+    require(whole.rows > 0, f"There are no usable splats to write to {path}.")
+    return whole
 
 
 def finite(gaussians: Gaussians) -> Gaussians:

@@ -1,4 +1,8 @@
-"""Where a file's coordinates lie in the input's, and the JSON file that records it."""
+"""Where a file's coordinates lie in the input's, and the JSON files beside it that record this.
+
+A `Placement` only serves precision, and every reader undoes it. A `Transform` is what the user
+asked of an export: the file's coordinates are meant to be the new ones.
+"""
 
 import json
 import logging
@@ -7,9 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
+from splatlab.data.readers.json_file import read_json
 from splatlab.errors import SplatlabError
-from splatlab.files import replacing
+from splatlab.files import replacing, write_json
+from splatlab.geometry.alignment import Similarity
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.gaussians import Gaussians
 
@@ -33,6 +40,14 @@ class Placement(NamedTuple):
         return _moved(gaussians, frame.scale * self.scale, frame.to_training(np.array(self.offset)))
 
 
+class Transform(NamedTuple):
+    """How an export levelled and scaled a scene."""
+
+    similarity: Similarity  # from the input's coordinates to the export's
+    source: WorldFrame  # of the input, by which its scene is recognised
+    is_upright: bool
+
+
 def placement_for(frame: WorldFrame) -> Placement:
     """The input's own coordinates, unless the scene is too far from their origin."""
     if np.abs(frame.origin).max() * frame.scale <= _FARTHEST_ORIGIN:
@@ -43,7 +58,7 @@ def placement_for(frame: WorldFrame) -> Placement:
 
 def save_placement(path: Path, placement: Placement) -> None:
     """Record the placement of the splat file `path`, or remove a record that no longer holds."""
-    record = _record_path(path)
+    record = placement_path(path)
     if placement == Placement():
         record.unlink(missing_ok=True)
         return
@@ -54,7 +69,7 @@ def save_placement(path: Path, placement: Placement) -> None:
 
 
 def load_placement(path: Path) -> Placement:
-    record = _record_path(path)
+    record = placement_path(path)
     try:
         fields = json.loads(record.read_bytes())
         x, y, z = np.array(fields["offset"], np.float64).reshape(3).tolist()
@@ -70,8 +85,48 @@ def load_placement(path: Path) -> Placement:
     raise SplatlabError(f'{record} must hold JSON like {{"offset": [x, y, z], "scale": 1}}.')
 
 
-def _record_path(path: Path) -> Path:
+def save_transform(path: Path, transform: Transform | None) -> None:
+    """Record it beside the exported `path`, or remove a record that no longer holds."""
+    record = transform_path(path)
+    if transform is None:
+        record.unlink(missing_ok=True)
+        return
+    similarity, source, is_upright = transform
+    fields = {
+        "formula": "exported = scale * rotation @ input + translation",
+        "scale": similarity.scale,
+        "rotation": similarity.rotation.tolist(),
+        "translation": similarity.translation.tolist(),
+        "upright": is_upright,
+        "input_frame": {"origin": source.origin.tolist(), "scale": source.scale},
+    }
+    write_json(record, fields)
+
+
+def load_transform(path: Path) -> Transform | None:
+    record = transform_path(path)
+    if not record.exists():
+        return None
+    fields = read_json(record)
+    try:
+        rotation = Rotation.from_matrix(np.reshape(fields["rotation"], (3, 3))).as_matrix()
+        translation = np.array(fields["translation"], np.float64).reshape(3)
+        origin = np.array(fields["input_frame"]["origin"], np.float64).reshape(3)
+        source = WorldFrame(origin, float(fields["input_frame"]["scale"]))
+        if 0 < fields["scale"] < math.inf:
+            similarity = Similarity(rotation, translation, fields["scale"])
+            return Transform(similarity, source, bool(fields["upright"]))
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise SplatlabError(f"{record} is not as `splatlab export` wrote it. Restore or remove it.")
+
+
+def placement_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.offset.json")
+
+
+def transform_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.transform.json")
 
 
 def _moved(gaussians: Gaussians, factor: float, shift: np.ndarray) -> Gaussians:

@@ -1,26 +1,27 @@
-"""The splat PLY of Inria's original trainer, which most other tools also read and write."""
+"""The splat PLY of Inria's original trainer, and SuperSplat's compressed variant of it."""
 
-import logging
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from splatlab import __version__
 from splatlab.data.readers.ply import read_vertices
-from splatlab.errors import SplatlabError
+from splatlab.errors import SplatlabError, require
 from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.common import (
-    CHUNK_ROWS,
+    Stored,
     creating,
-    finite,
     stored_chunks,
-    unit_quats,
-    warn_of_dropped,
+    stored_splats,
+    to_logits,
+    with_largest,
 )
-from splatlab.splats.formats.placement import load_placement, placement_for
+from splatlab.splats.formats.placement import placement_for
 from splatlab.splats.gaussians import Gaussians
 
 _MEAN, _NORMAL = ["x", "y", "z"], ["nx", "ny", "nz"]
@@ -28,9 +29,13 @@ _DC = ["f_dc_0", "f_dc_1", "f_dc_2"]
 _SCALE = ["scale_0", "scale_1", "scale_2"]
 _QUAT = ["rot_0", "rot_1", "rot_2", "rot_3"]
 _ANTIALIASED = "SplatRenderMode: mip"
-_OPAQUE_LOGIT = 12  # stands for the infinity that tools write for an opacity of exactly 1
-
-log = logging.getLogger(__name__)
+# Brush's marker, which we also write, and Postshot's.
+_MARKER = re.compile(
+    r"^comment\s+(?:splatrendermode:|postshot\.anti_aliasing=)\s*(\w+)", re.I | re.M
+)
+_LONGEST_HEADER = 2**20
+_CHUNK_SPLATS = 256  # of a compressed PLY, which share their bounds
+_COMPRESSED_TYPES = {"chunk": "<f4", "vertex": "<u4", "sh": "u1"}
 
 
 def write_ply(
@@ -51,35 +56,13 @@ def write_ply(
     return count
 
 
-def read_ply(path: Path, frame: WorldFrame, sh_degree: int) -> Gaussians:
-    """Splats stored in the input's frame, as float32 on the CPU in the training frame."""
-    return splats_of(path, read_vertices(path, "splats").table, frame, sh_degree)
-
-
-def splats_of(
-    path: Path, table: np.ndarray, frame: WorldFrame, sh_degree: int | None = None
-) -> Gaussians:
-    """As `read_ply`, from the file's vertices. By default, at its own degree or our highest."""
-    stored_degree = _stored_degree(path, table.dtype.names or ())
-    if sh_degree is None:
-        sh_degree = min(stored_degree, sh.MAX_DEGREE)
-    if stored_degree != sh_degree:
-        action = "padded with zeros" if stored_degree < sh_degree else "cut"
-        log.info("%s has SH of degree %d: %s to degree %d.", path, stored_degree, action, sh_degree)
-
-    placement, chunks = load_placement(path), []
-    for rows in np.array_split(table, len(table) // CHUNK_ROWS + 1):
-        chunks.append(finite(placement.to_training(_splats(rows, stored_degree, sh_degree), frame)))
-    gaussians = Gaussians(*map(torch.cat, zip(*chunks, strict=True)))
-    if not gaussians.rows:
-        raise SplatlabError(f"{path} has no usable splats.")
-    warn_of_dropped(path, len(table) - gaussians.rows, len(table))
-    return gaussians
-
-
-def is_antialiased(path: Path) -> bool:
+def decode_ply(path: Path) -> Stored:
     with path.open("rb") as file:
-        return _ANTIALIASED.encode() in file.read(4096)
+        header = file.read(_LONGEST_HEADER).partition(b"end_header")[0].decode("latin-1")
+    markers = _MARKER.findall(header)
+    antialiased = bool(markers) and markers[-1].lower() in ("mip", "1")
+    is_compressed = "packed_position" in header
+    return Stored(_decompressed(path, header) if is_compressed else _plain(path), antialiased)
 
 
 def _rest_names(bases: int) -> list[str]:
@@ -102,11 +85,11 @@ def _header(count: int, bases: int, antialiased: bool) -> bytes:
     return "\n".join(lines).encode()
 
 
-def _stored_degree(path: Path, names: tuple[str, ...]) -> int:
+def _stored_degree(path: Path, names: tuple[str, ...], opacity: str) -> int:
     """The file's SH degree, if it has every property of a splat."""
-    if not {*names} & {"opacity", *_SCALE, *_QUAT}:
+    if not {*names} & {opacity, *_SCALE, *_QUAT}:
         raise SplatlabError(f"{path} is a point cloud: it has no opacities, scales or rotations.")
-    if missing := [name for name in (*_DC, "opacity", *_SCALE, *_QUAT) if name not in names]:
+    if missing := [name for name in (*_DC, opacity, *_SCALE, *_QUAT) if name not in names]:
         raise SplatlabError(f"{path} does not hold 3D splats: it lacks {', '.join(missing)}.")
     rest = {name for name in names if name.startswith("f_rest_")}
     degree = math.isqrt(len(rest) // 3 + 1) - 1
@@ -118,21 +101,75 @@ def _stored_degree(path: Path, names: tuple[str, ...]) -> int:
     return degree
 
 
-def _splats(rows: np.ndarray, stored_degree: int, sh_degree: int) -> Gaussians:
-    def columns(names: list[str]) -> torch.Tensor:
-        with np.errstate(invalid="ignore"):  # a signalling NaN is dropped like any other
-            values = np.array([rows[name] for name in names], np.float64)
-        return torch.from_numpy(values.reshape(len(names), len(rows)).T.copy())
-
-    bases = sh.basis_count(stored_degree) - 1
-    rest = columns(_rest_names(bases)).unflatten(1, (3, bases))
-    padded = torch.cat([rest, rest.new_zeros(len(rows), 3, sh.basis_count(sh_degree))], 2)
-    logits = columns(["opacity"])[:, 0].nan_to_num(math.nan, _OPAQUE_LOGIT, -_OPAQUE_LOGIT)
-    return Gaussians(
-        columns(_MEAN),
-        columns(_SCALE),
-        unit_quats(columns(_QUAT)),
-        logits,
-        columns(_DC)[:, None],
-        padded[..., : sh.basis_count(sh_degree) - 1].mT.contiguous(),
+def _plain(path: Path) -> Gaussians:
+    table = read_vertices(path, "splats").table
+    names = table.dtype.names or ()
+    opacity = "opacity_linear" if "opacity_linear" in names else "opacity"
+    bases = sh.basis_count(_stored_degree(path, names, opacity)) - 1
+    return stored_splats(
+        _columns(table, _MEAN),
+        _columns(table, _SCALE),
+        _columns(table, _QUAT),
+        table[opacity] if opacity == "opacity" else to_logits(table[opacity]),
+        _columns(table, _DC),
+        _rest(table, bases) if bases else None,
     )
+
+
+def _decompressed(path: Path, header: str) -> Gaussians:
+    tables = _compressed_elements(path, header)
+    chunks, vertices = tables["chunk"], tables["vertex"]
+    chunk_ids = np.arange(len(vertices)) // _CHUNK_SPLATS
+
+    def within_bounds(names: str, shares: np.ndarray) -> np.ndarray:
+        low = _columns(chunks, [f"min_{name}" for name in names.split()])[chunk_ids]
+        high = _columns(chunks, [f"max_{name}" for name in names.split()])[chunk_ids]
+        return low + shares * (high - low)
+
+    rgba = _bit_fields(vertices["packed_color"], (8, 8, 8, 8))
+    has_color_bounds = "min_r" in (chunks.dtype.names or ())  # the first version had none
+    rgb = within_bounds("r g b", rgba[:, :3]) if has_color_bounds else rgba[:, :3]
+    rotation, rest = vertices["packed_rotation"], None
+    if "sh" in tables:
+        levels = _rest(tables["sh"], len(tables["sh"].dtype) // 3)
+        rest = ((np.arange(256, dtype=np.float32) + 0.5) / 32 - 4)[levels]
+    return stored_splats(
+        within_bounds("x y z", _bit_fields(vertices["packed_position"], (11, 10, 11))),
+        within_bounds(
+            "scale_x scale_y scale_z", _bit_fields(vertices["packed_scale"], (11, 10, 11))
+        ),
+        with_largest((_bit_fields(rotation, (10, 10, 10)) - 0.5) * math.sqrt(2), rotation >> 30),
+        to_logits(rgba[:, 3]),
+        (rgb - 0.5) / sh.DC,
+        rest,
+    )
+
+
+def _compressed_elements(path: Path, header: str) -> dict[str, np.ndarray]:
+    require("binary_little_endian" in header, f"{path} is compressed, but not little-endian.")
+    tables = {}
+    with path.open("rb") as file:
+        file.seek(len(header))
+        file.readline()
+        for element in header.split("\nelement ")[1:]:
+            name, count = element.split()[:2]
+            properties = re.findall(r"^property \w+ (\w+)", element, re.M)
+            layout = np.dtype([(key, _COMPRESSED_TYPES[name]) for key in properties])
+            fits = int(count) * layout.itemsize <= path.stat().st_size - file.tell()
+            require(fits, f"{path} is cut off. Copy it again.")
+            tables[name] = np.fromfile(file, layout, int(count))
+    return tables
+
+
+def _bit_fields(words: np.ndarray, widths: tuple[int, ...]) -> np.ndarray:
+    """`[N, len(widths)]` in 0..1. The last field has the lowest bits."""
+    shifts, masks = sum(widths) - np.cumsum(widths), 2 ** np.array(widths) - 1
+    return (words[:, None] >> shifts & masks) / masks
+
+
+def _columns(table: np.ndarray, names: list[str]) -> np.ndarray:
+    return structured_to_unstructured(table[names])
+
+
+def _rest(table: np.ndarray, bases: int) -> np.ndarray:
+    return _columns(table, _rest_names(bases)).reshape(len(table), 3, bases).mT

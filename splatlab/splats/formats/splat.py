@@ -7,14 +7,23 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from splatlab.errors import require
 from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
-from splatlab.splats.formats.common import creating, stored_chunks, to_bytes
+from splatlab.splats.formats.common import (
+    LARGEST_LOG_SCALE,
+    Stored,
+    creating,
+    stored_chunks,
+    stored_splats,
+    to_bytes,
+    to_log_scales,
+    to_logits,
+)
 from splatlab.splats.formats.placement import placement_for
 from splatlab.splats.gaussians import Gaussians
 
 _RECORD = np.dtype([("mean", "<f4", 3), ("scale", "<f4", 3), ("rgba", "u1", 4), ("quat", "u1", 4)])
-_LARGEST_LOG_SCALE = 88  # any larger, and the scale is infinite in float32
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +45,22 @@ def write_splat(
     return len(order)
 
 
+def decode_splat(path: Path) -> Stored:
+    require(
+        path.stat().st_size % _RECORD.itemsize == 0,
+        f"{path} is cut off, or is not a .splat file: its size is no multiple of 32 bytes.",
+    )
+    records = np.fromfile(path, _RECORD)
+    rgba, log_scales = records["rgba"] / 255, to_log_scales(records["scale"])
+    quats, dc = records["quat"] / 128 - 1, (rgba[:, :3] - 0.5) / sh.DC
+    return Stored(stored_splats(records["mean"], log_scales, quats, to_logits(rgba[:, 3]), dc))
+
+
 def _records(chunk: Gaussians) -> np.ndarray:
     rgba = torch.column_stack([0.5 + sh.DC * chunk.sh_dc[:, 0], chunk.logit_opacities.sigmoid()])
     records = np.empty(chunk.rows, _RECORD)
     records["mean"] = chunk.means.numpy()
-    records["scale"] = chunk.log_scales.clamp_max(_LARGEST_LOG_SCALE).exp().numpy()
+    records["scale"] = chunk.log_scales.clamp_max(LARGEST_LOG_SCALE).exp().numpy()
     records["rgba"] = to_bytes(255 * rgba)
     records["quat"] = to_bytes(128 * chunk.quats + 128)
     return records

@@ -1,4 +1,6 @@
-"""Niantic's SPZ, version 3: quantised attributes, one after the other in a gzip stream.
+"""Niantic's SPZ: quantised attributes, one after the other. We write version 3 and read 1 to 4.
+
+Up to version 3 the whole file is one gzip stream. Version 4 has a zstd stream for each attribute.
 
 The axes are the input's, as in the PLY. SPZ's own are nominally right-up-back, but a
 reconstruction has no known up to convert from, and splat-transform reads the two formats alike.
@@ -9,17 +11,33 @@ import logging
 import math
 import struct
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.data import limits
+from splatlab.errors import require
+from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
-from splatlab.splats.formats.common import creating, stored_chunks, to_bytes
+from splatlab.splats.formats.common import (
+    Stored,
+    creating,
+    stored_chunks,
+    stored_splats,
+    to_bytes,
+    to_logits,
+    with_largest,
+    without_largest,
+)
 from splatlab.splats.formats.placement import Placement, placement_for
 from splatlab.splats.gaussians import Gaussians
 
-_VERSION = 3
+_VERSION, _NEWEST_VERSION = 3, 4
+# Magic, version, count, SH degree, fractional bits, flags, and from version 4 the stream count.
+_HEADER = struct.Struct("<4sIIBBBB")
+_DC_SCALE = 0.15
 _LARGEST_FIXED = 2**23 - 1
 # In training units. Making room for a splat beyond this would blur the positions of all others.
 _REACH = 1024
@@ -46,9 +64,7 @@ def write_spz(
 
     positions, bits = _fixed_point(torch.cat(means))
     count = len(positions)
-    header = b"NGSP" + struct.pack(
-        "<IIBB?x", _VERSION, count, gaussians.sh_degree, bits, antialiased
-    )
+    header = _HEADER.pack(b"NGSP", _VERSION, count, gaussians.sh_degree, bits, antialiased, 0)
     with (
         creating(path, placement) as file,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
@@ -57,6 +73,64 @@ def write_spz(
         for column in zip(*attributes, strict=True):
             stream.writelines(part.tobytes() for part in column)
     return count
+
+
+def decode_spz(path: Path) -> Stored:
+    with path.open("rb") as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        magic, version, count, degree, bits, flags, _ = _HEADER.unpack(file.read(_HEADER.size))
+        require(magic == b"NGSP", f"{path} is not an SPZ file.")
+        require(
+            version <= _NEWEST_VERSION,
+            f"{path} is SPZ version {version}, and splatlab reads up to {_NEWEST_VERSION}.",
+        )
+        limits.check_count(count, limits.MAX_POINTS, "splats", path)
+        bases = sh.basis_count(degree) - 1
+        widths = [6 if version == 1 else 9, 1, 3, 3, 3 if version < 3 else 4, 3 * bases]
+        sizes = [count * width for width in widths]
+        streams = _zstd_streams(file, sizes) if version == 4 else [*map(file.read, sizes)]
+        file.read(1)  # gzip checks its CRC at the end
+    positions, alphas, colors, scales, rotations, rest = (
+        np.frombuffer(stream, np.uint8).reshape(count, width)
+        for stream, width in zip(streams, widths, strict=True)
+    )
+    gaussians = stored_splats(
+        positions.view("<f2") if version == 1 else _from_fixed_point(positions, bits),
+        scales / 16 - 10,
+        np.roll(_rotations(rotations), 1, 1),
+        to_logits(alphas[:, 0] / 255),
+        (colors / 255 - 0.5) / _DC_SCALE,
+        rest.reshape(count, bases, 3) / np.float32(128) - 1,
+    )
+    return Stored(gaussians, bool(flags & 1))
+
+
+def _zstd_streams(file: IO[bytes], sizes: list[int]) -> list[bytes]:
+    """`file` stands at the offset of the table that lists each stream's two sizes."""
+    import zstandard
+
+    file.seek(int.from_bytes(file.read(4), "little"))
+    packed_sizes = [struct.unpack("<QQ", file.read(16))[0] if size else 0 for size in sizes]
+    return [
+        zstandard.ZstdDecompressor().stream_reader(file.read(packed)).read(size)
+        for packed, size in zip(packed_sizes, sizes, strict=True)
+    ]
+
+
+def _from_fixed_point(positions: np.ndarray, bits: int) -> np.ndarray:
+    words = np.zeros((len(positions), 3, 4), np.uint8)
+    words[..., 1:] = positions.reshape(-1, 3, 3)
+    return words.view("<i4")[..., 0] / 2.0 ** (bits + 8)
+
+
+def _rotations(stored: np.ndarray) -> np.ndarray:
+    """To xyzw `[N, 4]`, from x, y and z as three bytes, or from `_smallest_three`'s four."""
+    if stored.shape[1] == 3:
+        return with_largest(stored / 127.5 - 1, np.full(len(stored), 3))
+    words = stored.view("<u4")
+    fields = words >> np.array([20, 10, 0])
+    others = (fields & 511) / (511 * math.sqrt(2)) * np.where(fields & 512, -1, 1)
+    return with_largest(others, words[:, 0] >> 30)
 
 
 def _placement(frame: WorldFrame) -> Placement:
@@ -81,7 +155,7 @@ def _attributes(chunk: Gaussians) -> list[np.ndarray]:
     steps[:3] = 8
     return [
         to_bytes(255 * chunk.logit_opacities.sigmoid()),
-        to_bytes(255 * (0.5 + 0.15 * chunk.sh_dc)),
+        to_bytes(255 * (0.5 + _DC_SCALE * chunk.sh_dc)),
         to_bytes(16 * (chunk.log_scales + 10)),
         _smallest_three(chunk.quats.numpy()),
         to_bytes((chunk.sh_rest * (128 / steps)).round() * steps + 128),
@@ -90,9 +164,6 @@ def _attributes(chunk: Gaussians) -> list[np.ndarray]:
 
 def _smallest_three(quats: np.ndarray) -> np.ndarray:
     """Unit wxyz `[N, 4]` to uint32: which of xyzw is largest, then 10 bits for each other one."""
-    xyzw = np.roll(quats, -1, 1)
-    largest = np.abs(xyzw).argmax(1)[:, None]
-    xyzw *= np.sign(np.take_along_axis(xyzw, largest, 1))
-    others = xyzw[np.arange(4) != largest].reshape(-1, 3)
+    others, largest = without_largest(np.roll(quats, -1, 1))
     fields = np.rint(np.abs(others) * (511 * math.sqrt(2))).astype(np.int64) | (others < 0) << 9
-    return (np.hstack([largest, fields]) << (30, 20, 10, 0)).sum(1).astype("<u4")
+    return (np.column_stack([largest, fields]) << (30, 20, 10, 0)).sum(1).astype("<u4")

@@ -1,5 +1,8 @@
 """Splats to export, and plyfile's view of a splat PLY."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,17 @@ from splatlab.splats.gaussians import Gaussians
 
 FRAME = WorldFrame(np.array([3.0, -2.0, 1.0]), 0.25)
 SURVEY_FRAME = WorldFrame(np.array([500_000.3, 4_000_000.7, 12.0]), 0.05)
+needs_splat_transform = pytest.mark.skipif(
+    not shutil.which("splat-transform"),
+    reason="needs splat-transform on PATH: npm install -g @playcanvas/splat-transform",
+)
+
+
+def splat_transform(path, name="converted.ply", *options):
+    converted = path.with_name(name)
+    command = ["splat-transform", "--quiet", "--overwrite", "--gpu=cpu", *options, path, converted]
+    subprocess.run(command, check=True, timeout=60)
+    return converted
 
 
 def random_gaussians(rows=50, degree=3):

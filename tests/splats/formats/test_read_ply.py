@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from splatlab.errors import SplatlabError
-from splatlab.splats.formats import read_ply, write_ply
+from splatlab.splats.formats import read_ply, read_splats, write_ply
 from tests.splats.formats.reference import FRAME, SURVEY_FRAME, assert_close, random_gaussians
 
 plyfile = pytest.importorskip("plyfile")
@@ -92,12 +92,28 @@ def test_missing_properties_are_explained(path, keep, message):
         read_ply(path, FRAME, 3)
 
 
-def test_a_compressed_ply_is_refused_with_a_remedy(path):
-    chunk = element("chunk", {"min_x": np.zeros(1, np.float32)})
-    vertex = element("vertex", {"packed_position": np.zeros(4, np.uint32)})
-    plyfile.PlyData([chunk, vertex]).write(path)
-    with pytest.raises(SplatlabError, match=r"compressed.*splat-transform"):
-        read_ply(path, FRAME, 3)
+@pytest.mark.parametrize(
+    ("comments", "antialiased"),
+    [
+        ([], False),
+        (["SplatRenderMode: mip"], True),
+        (["x" * 2000] * 3 + ["splatrendermode: MIP"], True),
+        (["postshot.anti_aliasing=1"], True),
+        (["SplatRenderMode: mip", "postshot.anti_aliasing=0"], False),
+        (["not SplatRenderMode: mip"], False),
+    ],
+)
+def test_the_last_antialiasing_marker_counts(path, comments, antialiased):
+    save(path, columns_of(path), comments=comments)
+    assert read_splats(path).antialiased is antialiased
+
+
+def test_linear_opacities_are_read_and_capped(path):
+    columns = columns_of(path)
+    del columns["opacity"]
+    save(path, columns | {"opacity_linear": np.linspace(0, 1.5, 50)})
+    opacities = read_splats(path).gaussians.logit_opacities.sigmoid()
+    assert_close(opacities, torch.linspace(0, 1.5, 50).clamp_max(1), 1e-5)
 
 
 @pytest.mark.parametrize("text", [False, True])

@@ -1,8 +1,6 @@
 import gzip
 import json
-import shutil
 import struct
-import subprocess
 
 import numpy as np
 import pytest
@@ -22,8 +20,10 @@ from tests.splats.formats.reference import (
     SURVEY_FRAME,
     assert_close,
     in_input_frame,
+    needs_splat_transform,
     random_gaussians,
     read_with_plyfile,
+    splat_transform,
 )
 
 WRITERS = {"ply": write_ply, "splat": write_splat, "spz": write_spz}
@@ -40,21 +40,11 @@ TOLERANCES = {
     "spz": (0.0313, 0.005, 0.002, 0.0131),
 }
 every_format = pytest.mark.parametrize("suffix", WRITERS)
-needs_splat_transform = pytest.mark.skipif(
-    not shutil.which("splat-transform"),
-    reason="needs splat-transform on PATH: npm install -g @playcanvas/splat-transform",
-)
 
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr(common, "CHUNK_ROWS", 16)
-
-
-def splat_transform(path):
-    converted = path.with_name("converted.ply")
-    subprocess.run(["splat-transform", "--quiet", path, converted], check=True, timeout=60)
-    return converted
 
 
 def apply_record(splats, path):
