@@ -6,6 +6,7 @@ from torchmetrics.functional.image import (
 )
 
 from splatlab.data.tiles import HALO, grid_boxes
+from splatlab.geometry.camera import Box
 from splatlab.metrics import FrameScores
 from tests.splats import cases
 
@@ -38,3 +39,15 @@ def test_masked_pixels_are_not_scored():
     second.add(rendered * mask[..., None], photo, mask)
     assert first.psnr == pytest.approx(20, abs=1e-4)
     assert (first.pixels, first.ssim) == (360, second.ssim)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("own", [None, Box(10, 0, 31, 17), Box(5, 19, 47, 38)])
+def test_the_kernel_equals_torch(kernel_device, own, masked):
+    rendered, photo = images(47, 38)
+    mask = photo[..., 0] > 0.2 if masked else None
+    wanted, found = FrameScores(), FrameScores(fused=True)
+    wanted.add(rendered, photo, mask, own)
+    found.add(*(x if x is None else x.to(kernel_device) for x in (rendered, photo, mask)), own)
+    assert found.pixels == wanted.pixels
+    assert (found.psnr, found.ssim) == pytest.approx((wanted.psnr, wanted.ssim), abs=1e-5)

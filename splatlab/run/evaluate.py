@@ -11,7 +11,7 @@ from splatlab.run.lpips import load_lpips
 from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
 from splatlab.training.device import choose_device, fresh_gpu
-from splatlab.training.scoring import ALIGNED, CORRECTED, score_views
+from splatlab.training.scoring import ALIGNED, CORRECTED, LENS, score_views
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def table(result: dict[str, Any]) -> str:
     keys = list(result["mean"])
     rows = [
         ["", *(label.strip("_") if label in key else "" for key in keys)]
-        for label in (ALIGNED, CORRECTED)
+        for label in (LENS, ALIGNED, CORRECTED)
         if any(label in key for key in keys)
     ]
     rows.append(["photo", *(key.partition("_")[0] for key in keys)])

@@ -1,11 +1,10 @@
 """Scores of the held-out views. `psnr` and `ssim` are raw; a suffix labels each correction."""
 
 import statistics
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,27 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatlab.bilagrid import color_correct
+from splatlab.bilagrid.color import ColorWarp
+from splatlab.data.parallel import photo_threads
 from splatlab.data.tiles import View
-from splatlab.geometry.camera import Camera
-from splatlab.metrics import FrameScores
-from splatlab.training.pictures import preview, write_render, write_seams
-from splatlab.training.run_module import EvaluatedView, RunModule
+from splatlab.metrics import EvaluatedView, FrameScores, Layer, RenderedTile
+from splatlab.training.pictures import Picture, render_path, tiled
+from splatlab.training.run_module import RunModule
 
-ALIGNED, CORRECTED = "_pose_aligned", "_color_corrected"
-_PIXELS_IN_FLIGHT = 50_000_000
-_LARGEST_GPU_FRAME = 4_000_000  # pixels
+LENS, ALIGNED, CORRECTED = "_lens", "_pose_aligned", "_color_corrected"
+_PIXELS_IN_FLIGHT = 100_000_000  # of pictures that wait to be written, at some 25 bytes each
 
 Scores = dict[str, float | None]  # None where there is nothing to score
 Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
-Corrector = Callable[[Tensor, Tensor], Tensor]  # colours [..., 3] of a render and its photo
 
 
 @dataclass(frozen=True)
 class Report:
     views: dict[str, Scores]  # by photo name
     mean: Scores
-    previews: dict[str, np.ndarray]  # by photo name, from `preview`
+    previews: dict[str, np.ndarray]  # by photo name, from `Picture.preview`
     scenes: dict[str, Scores]  # the means of each scene, in a run of several
 
 
@@ -45,48 +42,52 @@ def score_views(
     previews: int = 0,
     lpips: Distance | None = None,
     seams: Path | None = None,  # where to write crops of the first view, across tile seams
-    color_corrected: bool = False,  # also without a bilateral grid
+    color_corrected: bool = False,  # also in a run that learns no colour correction
 ) -> Report:
-    """The device renders one view while threads correct, score and encode the earlier ones."""
-    model, scene = module.model, module.model.scene
+    """The device renders and scores one view while threads write the pictures of earlier ones."""
+    scene, device = module.model.scene, module.model.device
     fits_colors = color_corrected or (corrections and module.corrects_colors)
-    correct = _color_corrector(model.device) if fits_colors else None
-    cameras: dict[str, list[Camera]] = {"": [photo.camera for photo in scene.photos]}
-    if corrections and (refined := module.refined_cameras()):
-        cameras[ALIGNED] = refined
-
-    views: dict[str, Scores] = {scene.photos[index].name: {} for index in scene.test_ids}
+    aligned = module.refined_cameras() if corrections else None
+    views: dict[str, Scores] = {}
     shown: dict[str, np.ndarray] = {}
 
-    def finish(view: View, result: EvaluatedView, label: str) -> Scores:
-        if renders is not None and not label:
-            write_render(renders, scene.photos[view.photo_id].name, result)
-        if seams is not None and not label and view.photo_id == scene.test_ids[0]:
-            write_seams(seams, result, view.pixels.mask, view.grid)
-        return _frame_scores(result, view.pixels.mask, label, correct, lpips)
+    def score(view: View, later: Callable[[Callable[[], None]], None]) -> Scores:
+        name, result = (
+            scene.photos[view.photo_id].name,
+            tiled(module.evaluate(view), view.pixels.mask),
+        )
+        if renders or len(shown) < previews or (seams and not views):
+            picture = Picture(result)
+            if renders:
+                later(partial(picture.write, render_path(renders, name)))
+            if seams and not views:
+                later(partial(picture.write_seams, seams, view.pixels.mask, view.grid))
+            if len(shown) < previews:
+                shown[name] = picture.preview()
 
-    largest = max(photo.camera.frame.area for photo in scene.photos)
-    workers = max(1, min(torch.get_num_threads(), 8, _PIXELS_IN_FLIGHT // largest))
-    pending: deque[tuple[str, Future[Scores]]] = deque()
+        plain = _scores(result, _plain, lpips)
+        scores = plain | _labelled(
+            _scores(result, _through_lens, lpips) if result.has_lens else plain, LENS
+        )
+        if fits_colors:
+            scores |= _labelled(_scores(result, color_fitted(result, device), lpips), CORRECTED)
+        if aligned:
+            result = tiled(
+                module.evaluate(replace(view, camera=aligned[view.photo_id])), view.pixels.mask
+            )
+            scores |= _labelled(_scores(result, _plain, lpips), ALIGNED)
+            if fits_colors:
+                corrected = _scores(result, color_fitted(result, device), lpips)
+                scores |= _labelled(corrected, ALIGNED + CORRECTED)
+        return scores
 
-    def collect(leaving: int) -> None:
-        while len(pending) > leaving:
-            name, future = pending.popleft()
-            views[name] |= future.result()
-
-    with ThreadPoolExecutor(workers, thread_name_prefix="score") as pool:
+    with _writers(max(photo.camera.frame.area for photo in scene.photos)) as later:
         for view in module.data.val_dataloader():
-            name = scene.photos[view.photo_id].name
-            for label, posed in cameras.items():
-                result = module.evaluate(replace(view, camera=posed[view.photo_id]))
-                pending.append((name, pool.submit(finish, view, result, label)))
-                if not label and len(shown) < previews:
-                    shown[name] = preview(result)
-                collect(leaving=workers)
-        collect(leaving=0)
+            views[scene.photos[view.photo_id].name] = score(view, later)
 
     names = ["psnr", "ssim", *(["lpips"] if lpips else [])]
-    labels = [pose + color for pose in cameras for color in (("", CORRECTED) if correct else ("",))]
+    labels = ["", LENS, *([CORRECTED] if fits_colors else [])]
+    labels += [ALIGNED + label for label in labels if label != LENS] if aligned else []
     mean = {name + label: _mean(views.values(), name + label) for label in labels for name in names}
     scenes = {}
     for title, ids in module.photos_by_scene().items():
@@ -100,50 +101,59 @@ def raw_means(frames: Iterable[FrameScores]) -> Scores:
     return {name: _mean(views, name) for name in ("psnr", "ssim")}
 
 
-def _color_corrector(device: torch.device) -> Corrector:
-    """The CPU takes a second a megapixel, so frames that are cheap to hold go to the GPU."""
-    one_at_a_time = threading.Lock()
-    # Left out of the fit, a black or white background would be mapped to any colour at all.
-    fitted = partial(color_correct, eps=0)
+def color_fitted(view: EvaluatedView, device: torch.device) -> Layer:
+    """The render through the lens, with its colours fitted to the photo's unmasked pixels."""
 
-    def correct(rendered: Tensor, photo: Tensor) -> Tensor:
-        if device.type == "cuda" and photo[..., 0].numel() <= _LARGEST_GPU_FRAME:
-            with one_at_a_time, suppress(torch.OutOfMemoryError):
-                return fitted(rendered.to(device), photo.to(device)).cpu()
-        return fitted(rendered, photo)
+    def parts() -> Iterator[tuple[Tensor, Tensor]]:
+        for tile in view.tiles():
+            photo = _masked(tile, tile.photo, torch.nan)
+            yield tile.through_lens[tile.inner.slices], photo[tile.inner.slices]
 
-    return correct
+    # Clipped pixels count, or a black or white background would be mapped to any colour at all.
+    warp = ColorWarp.fitted(parts, device, view.fused, eps=0)
+    return lambda tile: warp(tile.through_lens)
 
 
-def _frame_scores(
-    result: EvaluatedView,
-    mask: Tensor | None,
-    label: str,
-    correct: Corrector | None,
-    lpips: Distance | None,
-) -> Scores:
-    def visible(image: Tensor) -> Tensor:
-        return image if mask is None else image * mask[..., None]
+@contextmanager
+def _writers(frame_pixels: int) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Gives a function that hands a job to a thread. It waits while too many are under way."""
+    limit = max(1, _PIXELS_IN_FLIGHT // frame_pixels)
+    pending: deque[Future[None]] = deque()
 
-    photo = visible(result.photo)
-    variants = {label: (result.rendered, result.scores)}
-    if correct:
-        if mask is None:
-            corrected = correct(result.rendered, photo)
-        else:
-            corrected = torch.zeros_like(photo)
-            corrected[mask] = correct(result.rendered[mask], photo[mask])
-        frame = FrameScores()
-        frame.add(corrected, photo, mask)
-        variants[label + CORRECTED] = (corrected, frame)
+    def later(job: Callable[[], None]) -> None:
+        if len(pending) == limit:
+            pending.popleft().result()
+        pending.append(pool.submit(job))
 
-    scores: Scores = {}
-    for suffix, (image, frame) in variants.items():
-        named = _named(frame)
-        if lpips is not None:
-            named["lpips"] = lpips(visible(image), photo) if frame.pixels else None
-        scores |= {name + suffix: value for name, value in named.items()}
+    with ThreadPoolExecutor(photo_threads(), thread_name_prefix="pictures") as pool:
+        yield later
+        for future in pending:
+            future.result()
+
+
+def _plain(tile: RenderedTile) -> Tensor:
+    return tile.rendered
+
+
+def _through_lens(tile: RenderedTile) -> Tensor:
+    return tile.through_lens
+
+
+def _masked(tile: RenderedTile, image: Tensor, fill: float = 0.0) -> Tensor:
+    return image if tile.mask is None else image.where(tile.mask[..., None], fill)
+
+
+def _scores(view: EvaluatedView, layer: Layer, lpips: Distance | None) -> Scores:
+    scores = _named(view.scores if layer is _plain else view.scores_of(layer))
+    if lpips is not None:
+        image = view.stitched(lambda tile: _masked(tile, layer(tile)))
+        photo = view.stitched(lambda tile: _masked(tile, tile.photo))
+        scores["lpips"] = None if scores["psnr"] is None else lpips(image, photo)
     return scores
+
+
+def _labelled(scores: Scores, label: str) -> Scores:
+    return {name + label: value for name, value in scores.items()}
 
 
 def _named(frame: FrameScores) -> Scores:

@@ -57,3 +57,14 @@ def test_a_nan_spoils_only_itself():
 def test_sizes_must_match():
     with pytest.raises(SplatlabError, match="differ"):
         color_correct(torch.rand(4, 5, 3), torch.rand(4, 6, 3))
+
+
+@pytest.mark.parametrize("eps", [0, 0.5 / 255])
+def test_the_kernels_equal_torch_on_an_image_in_parts(kernel_device, eps):
+    img = (torch.rand(700, 3) * 1.2 - 0.1).clamp(0, 1)
+    ref = (1.3 * img**0.7 - 0.2 * img.roll(1, 1) + 0.02 * torch.randn_like(img)).clamp(0, 1)
+    img[0, 1], ref[5:50] = torch.nan, torch.nan
+    parts = list(zip(*(x.to(kernel_device).split(600) for x in (img, ref)), strict=True))
+    warp = color.ColorWarp.fitted(lambda: parts, kernel_device, fused=True, num_iters=3, eps=eps)
+    found, wanted = warp(img.to(kernel_device)).cpu(), color_correct(img, ref, 3, eps)
+    torch.testing.assert_close(found, wanted, atol=1e-6, rtol=0, equal_nan=True)

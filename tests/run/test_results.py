@@ -55,7 +55,7 @@ def test_a_reopened_run_reserves_no_rows_to_grow_into(scene, tmp_path):
 def test_eval_repeats_the_runs_scores_for_each_view(trained, capsys):
     assert main(["eval", str(trained), "trainer.accelerator=cpu", "data.grid=2"]) == 0
     result, metrics = json.loads((trained / "eval.json").read_text()), metrics_of(trained)
-    labels = ("", "_color_corrected", "_pose_aligned", "_pose_aligned_color_corrected")
+    labels = ("", "_lens", "_color_corrected", "_pose_aligned", "_pose_aligned_color_corrected")
     assert list(result["mean"]) == [name + label for label in labels for name in ("psnr", "ssim")]
     assert result["mean"] == pytest.approx({key: metrics[key] for key in result["mean"]}, abs=1e-4)
     assert metrics["psnr_color_corrected"] > metrics["psnr"] != metrics["psnr_pose_aligned"]
