@@ -1,9 +1,14 @@
 import re
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from splatlab.cli import doctor
+from splatlab.errors import SplatlabError
+from splatlab.ops import gpu
+from splatlab.ops.extension import ExtensionStatus
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +25,7 @@ def test_without_a_gpu_it_gives_fixes_and_fails(monkeypatch, capsys):
     assert doctor.run() == 1
     out = capsys.readouterr().out
     assert re.search(r"MISSING +torch .*not built for CUDA\n +Install a CUDA build", out)
-    assert re.search(r"MISSING +card .*\n +Mend", out)
+    assert re.search(r"MISSING +GPU .*\n +Fix", out)
     assert re.search(r"ok +NVRTC .*compiled a trial kernel", out)
     assert re.search(r"optional +wandb .*\n +Run `wandb login`", out)
     assert "Training on the CPU works" in out
@@ -29,9 +34,39 @@ def test_without_a_gpu_it_gives_fixes_and_fails(monkeypatch, capsys):
 def test_a_driver_older_than_torch_is_named(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(doctor.driver, "cuDriverGetVersion", lambda: (0, 12040))
+    monkeypatch.setattr(gpu.driver(), "cuDriverGetVersion", lambda: (0, 12040))
     assert doctor.run() == 1
     assert re.search(r"MISSING +driver .*12\.4, but torch needs 13\.0", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "refusal"),
+    [
+        (12040, (7, 5), None),
+        (13010, (12, 0), None),
+        (12020, (8, 6), r"supports CUDA 12\.2, but splatlab needs 12\.4"),
+        (12080, (7, 0), r"The V100 has compute capability 7\.0, and splatlab needs 7\.5"),
+    ],
+)
+def test_training_refuses_an_old_driver_or_gpu(monkeypatch, driver, capability, refusal):
+    properties = SimpleNamespace(name="V100", major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(gpu.driver(), "cuDriverGetVersion", lambda: (0, driver))
+    gpu.require_usable_gpu(torch.device("cpu"))
+    with pytest.raises(SplatlabError, match=refusal) if refusal else nullcontext():
+        gpu.require_usable_gpu(torch.device("cuda", 0))
+
+
+def test_a_driver_alone_is_ready_and_nvcc_is_listed_apart(monkeypatch, capsys):
+    for check in ("_torch", "_driver", "_gpu"):
+        monkeypatch.setattr(doctor, check, lambda: doctor._Finding(True, "present"))
+    for status in ("gsplat_status", "nerfacc_status"):
+        monkeypatch.setattr(doctor, status, lambda: ExtensionStatus(False, "no nvcc", "Get it."))
+    assert doctor.run() == 0
+    now, later = capsys.readouterr().out.split("Ready.")
+    assert "nvcc" not in now and "MISSING" not in later
+    assert re.search(r"model=nerf.*\noptional +nerfacc +no nvcc\n +Get it", later)
 
 
 @pytest.mark.gpu

@@ -2,21 +2,18 @@
 
 import netrc
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import torch
-from cuda.bindings import driver
 
 from splatlab.errors import SplatlabError
 from splatlab.nerf.nerfacc_build import nerfacc_status
 from splatlab.ops.compiler import compile_cubin, nvrtc_version
+from splatlab.ops.gpu import require_recent_driver, require_recent_gpu
 from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats.gsplat_build import gsplat_status
-
-_OLDEST_CARD = (7, 5)
 
 
 class _Finding(NamedTuple):
@@ -26,16 +23,24 @@ class _Finding(NamedTuple):
 
 
 def run() -> int:
-    """Print the findings. Returns the exit status: 0 if GPU training can start, else 1."""
-    needed = {"torch": _torch, "driver": _driver, "card": _card, "NVRTC": _nvrtc, "gsplat": _gsplat}
-    missing = [name for name, check in needed.items() if not _report(name, check, "MISSING")]
-    _report("nerfacc", _nerfacc, "optional")
-    _report("wandb", _wandb, "optional")
+    """Print the findings. Returns the exit status: 0 if splats can train on the GPU, else 1."""
+    print("To train splats on the GPU:")
+    needed = {"torch": _torch, "driver": _driver, "GPU": _gpu, "NVRTC": _nvrtc}
+    missing = [name for name, check in needed.items() if not _report(name, check(), "MISSING")]
     if missing:
-        print(f"\nNot ready for GPU training: {', '.join(missing)}. Training on the CPU works.")
-        return 1
-    print("\nReady for GPU training.")
-    return 0
+        print(f"Not ready: {', '.join(missing)}. Training on the CPU works.")
+    else:
+        print("Ready.")
+
+    for purpose, name, status in (
+        ("gsplat's rasterizer, as in recipe=reference,", "gsplat", gsplat_status()),
+        ("model=nerf", "nerfacc", nerfacc_status()),
+    ):
+        print(f"\nOnly for {purpose} on the GPU:")
+        _report(name, _Finding(status.ready, status.detail, status.fix), "optional")
+    print("\nOnly to follow runs online:")
+    _report("wandb", _wandb(), "optional")
+    return 1 if missing else 0
 
 
 def wandb_logged_in() -> bool:
@@ -50,8 +55,7 @@ def wandb_logged_in() -> bool:
     return bool(entry and entry[2])
 
 
-def _report(name: str, check: Callable[[], _Finding], if_absent: str) -> bool:
-    finding = check()
+def _report(name: str, finding: _Finding, if_absent: str) -> bool:
     print(f"{'ok' if finding.present else if_absent:9}{name:8}{finding.detail}")
     if not finding.present and finding.fix:
         print(f"{'':17}{finding.fix}")
@@ -66,33 +70,28 @@ def _torch() -> _Finding:
 
 
 def _driver() -> _Finding:
-    fix = "Install or update NVIDIA's driver. A container also needs `--gpus all`."
     try:
-        status, version = driver.cuDriverGetVersion()
-    except RuntimeError:
-        return _Finding(False, "NVIDIA's driver library is not found", fix)
-    if status:
-        return _Finding(False, f"the driver answers {status.name}", fix)
-    detail = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if torch.version.cuda and version // 1000 < int(torch.version.cuda.split(".")[0]):
-        fix = "Update the driver, or install a torch that is built for its CUDA."
-        return _Finding(False, f"{detail}, but torch needs {torch.version.cuda}", fix)
-    return _Finding(True, detail)
+        return _Finding(True, "supports CUDA {}.{}".format(*require_recent_driver()))
+    except SplatlabError as error:
+        return _Finding(False, str(error))
 
 
-def _card() -> _Finding:
+def _gpu() -> _Finding:
     if not torch.cuda.is_available():
-        fix = "Mend torch and the driver first, then check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        fix = "Fix torch and the driver first, then check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         return _Finding(False, "torch sees no CUDA device", fix)
     try:
-        card = torch.cuda.get_device_properties()
+        require_recent_gpu(torch.device("cuda"))
         torch.ones(1, device="cuda").item()
+    except SplatlabError as error:
+        return _Finding(False, str(error))
     except RuntimeError as error:
-        fix = "Check that the card is free, and that this build of torch supports it."
-        return _Finding(False, f"torch cannot use the card: {str(error).splitlines()[0]}", fix)
-    detail = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}"
-    fix = "Use a card of compute capability {}.{} or later.".format(*_OLDEST_CARD)
-    return _Finding((card.major, card.minor) >= _OLDEST_CARD, detail, fix)
+        fix = "Check that the GPU is free, and that this build of torch supports it."
+        return _Finding(False, f"torch cannot use the GPU: {str(error).splitlines()[0]}", fix)
+    gpu = torch.cuda.get_device_properties()
+    return _Finding(
+        True, f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}"
+    )
 
 
 def _nvrtc() -> _Finding:
@@ -112,16 +111,6 @@ def _nvrtc() -> _Finding:
     if result != [[2, 2, 2]]:
         return _Finding(False, f"{version}, but a trial kernel gave a wrong result", fix)
     return _Finding(True, f"{version}, compiled and ran a trial kernel")
-
-
-def _gsplat() -> _Finding:
-    status = gsplat_status()
-    return _Finding(status.ready, status.detail, status.fix)
-
-
-def _nerfacc() -> _Finding:
-    status = nerfacc_status()
-    return _Finding(status.ready, f"for model=nerf: {status.detail}", status.fix)
 
 
 def _wandb() -> _Finding:

@@ -4,9 +4,9 @@ import argparse
 
 from splatlab.cli.commands import Commands
 
-_DOCTOR = "It uses no network, and exits with 0 if GPU training can start, else with 1."
+_DOCTOR = "It uses no network, and exits with 0 if splats can train on the GPU, else with 1."
 _CALIBRATE = """This is optional, and matters only with model.bilagrid=true. It times the kernels'
-launch shapes, and keeps the best in splatlab's cache for later runs on this kind of card."""
+launch shapes, and keeps the best in splatlab's cache for later runs on this kind of GPU."""
 
 
 def register(commands: Commands) -> None:

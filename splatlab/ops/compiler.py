@@ -32,6 +32,12 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def wheel_roots(name: str) -> list[Path]:
+    """Where NVIDIA's wheels put `nvidia/<name>`, which is laid out like a toolkit."""
+    wheels = importlib.util.find_spec("nvidia")
+    return [Path(folder, name) for folder in (wheels and wheels.submodule_search_locations) or []]
+
+
 def compile_cubin(file: str | Path, arch: str, /, **defines: Define) -> bytes:
     """Machine code of `file` for `arch`, such as "sm_90", from the cache if it is there."""
     source = source_path(file)
@@ -78,12 +84,7 @@ def _compile(source: Path, options: list[str]) -> bytes:
 
 def _cuda_include() -> list[Path]:
     """The folder with `cuda_fp16.h`, if any: that of NVIDIA's wheels, or else a toolkit's."""
-    wheels = importlib.util.find_spec("nvidia")
-    roots = [
-        Path(folder, name)
-        for folder in (wheels and wheels.submodule_search_locations) or []
-        for name in (f"cu{nvrtc_version()[0]}", "cuda_runtime")
-    ]
+    roots = wheel_roots(f"cu{nvrtc_version()[0]}") + wheel_roots("cuda_runtime")
     roots.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")))
     return [root / "include" for root in roots if (root / "include/cuda_fp16.h").exists()][:1]
 

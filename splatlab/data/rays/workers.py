@@ -1,10 +1,13 @@
 """Worker processes that write blocks of batches into memory which they share with the trainer."""
 
 import gc
+import logging
 import mmap
 import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -16,6 +19,8 @@ from splatlab.data.rays.dataset import RayCollator, RayDataset
 from splatlab.data.rays.samplers import RaySampler
 from splatlab.errors import SplatlabError
 from splatlab.ops.stages import add_to_stage
+
+log = logging.getLogger(__name__)
 
 _ALIGNMENT = 256
 
@@ -49,6 +54,9 @@ class BlockWriters(Dataset[tuple[float, float]]):
     ) -> None:
         self._dataset, self._sampler, self._blocks = dataset, sampler, blocks
         self._collate = RayCollator(dataset.photos)
+        if workers and sys.platform != "linux":  # Windows has no fork, and on macOS it is unsafe
+            log.info("Ray workers need Linux, so a thread of this process loads the rays.")
+            workers = 0
         self._workers = min(workers, len(blocks[0]))
         self._shares = max(self._workers, 1)
         step_rays = sampler.batch_size * len(dataset.photos.scenes)
@@ -77,18 +85,22 @@ class BlockWriters(Dataset[tuple[float, float]]):
 
     def start(self) -> Iterator[Tensor]:
         """Each block's bytes, which hold until the next is asked for. Workers last to the end."""
-        # One task each, or a worker would start on the buffer that is being read.
-        options = {"prefetch_factor": 1, "multiprocessing_context": "fork"} if self._workers else {}
-        loader = DataLoader(
+        loader = partial(
+            DataLoader,
             self,
             batch_size=None,
+            generator=torch.Generator(),  # or it would draw from the model's
+        )
+        if sys.platform != "linux" or not self._workers:
+            return self._written(iter(loader()))
+        handler = signal.getsignal(signal.SIGCHLD)
+        workers = loader(
             num_workers=self._workers,
             worker_init_fn=_settle_worker,
-            generator=torch.Generator(),  # or it would draw from the model's
-            **options,  # type: ignore[arg-type]
+            prefetch_factor=1,  # or a worker would start on the buffer that is being read
+            multiprocessing_context="fork",
         )
-        handler = signal.getsignal(signal.SIGCHLD)
-        shares = iter(loader)
+        shares = iter(workers)
         if signal.getsignal(signal.SIGCHLD) is not handler:
             signal.signal(signal.SIGCHLD, handler)  # torch's would raise in the middle of a step
         return self._written(shares)
@@ -111,6 +123,7 @@ class BlockWriters(Dataset[tuple[float, float]]):
 
 
 def _settle_worker(_: int) -> None:
+    assert sys.platform == "linux"
     gc.freeze()  # collecting the trainer's objects would copy their pages, and might call CUDA
     for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends these to the whole group
         signal.signal(number, signal.SIG_IGN)
