@@ -1,7 +1,7 @@
 """The drop-in module, which turns the peers' many argument forms into the ops' one."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -16,13 +16,19 @@ class BilateralGrid(nn.Module):
 
     def __init__(self, num: int, grid_X: int = 16, grid_Y: int = 16, grid_W: int = 8) -> None:
         super().__init__()
-        if num < 1 or min(grid_X, grid_Y, grid_W) < 2:
+        if min(num, grid_X, grid_Y, grid_W) < 1:
             raise BilagridError(
-                f"There must be at least one grid of at least 2×2×2 nodes, not {num} of "
+                f"There must be at least one grid of at least one node, not {num} of "
                 f"{grid_X}×{grid_Y}×{grid_W}."
             )
         self.grid_width, self.grid_height, self.grid_guidance = grid_X, grid_Y, grid_W
         self.grids = nn.Parameter(twins.identity_grids(num, grid_W, grid_Y, grid_X))
+        self.rgb2gray_weight: Tensor
+        self.register_buffer("rgb2gray_weight", torch.tensor([[0.299, 0.587, 0.114]]))
+
+    def rgb2gray(self, rgb: Tensor) -> Tensor:
+        """The guidance `[..., 1]` of colours `[..., 3]`, from -1 for black to 1 for white."""
+        return 2 * rgb @ self.rgb2gray_weight.T - 1
 
     def tv_loss(self) -> Tensor:
         return total_variation_loss(self.grids)
@@ -41,7 +47,8 @@ class BilateralGrid(nn.Module):
         return slice(self, grid_xy, rgb, idx, *args, **kwargs)["rgb"]
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
-        state_dict.pop(prefix + "rgb2gray_weight", None)  # Nerfstudio saves this constant
+        # Nerfstudio saves this constant, and fused-bilagrid does not.
+        state_dict.setdefault(prefix + "rgb2gray_weight", self.rgb2gray_weight)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -49,7 +56,32 @@ def total_variation_loss(x: Tensor) -> Tensor:
     """Over each grid axis of `[N, 12, L, H, W]` the mean squared step to a neighbour, added."""
     if x.dim() < 3:
         raise BilagridError(f"Grids must be [N, C, ...], not {list(x.shape)}.")
-    return library.total_variation(_cast(x, _working_dtype(x)))
+    return library.total_variation(_two_nodes_an_axis(_cast(x, _working_dtype(x))))
+
+
+def bilateral_grid_tv_loss(model: Any, config: Any) -> Tensor | float:
+    """The total variation of all `model.bil_grids`, times `config.bilgrid_tv_loss_mult`."""
+    losses = (total_variation_loss(module.grids) for module in model.bil_grids)
+    return config.bilgrid_tv_loss_mult * sum(losses)
+
+
+def color_affine_transform(affine_mats: Tensor, rgb: Tensor) -> Tensor:
+    """Colours `[..., 3]` under the maps `[..., 3, 4]`."""
+    return (affine_mats[..., :3] * rgb[..., None, :]).sum(-1) + affine_mats[..., 3]
+
+
+def fused_bilagrid_sample(
+    bilagrid: Tensor,
+    coords: Tensor | None,
+    rgb: Tensor,
+    compute_coords_grad: bool = False,
+    actual_height: int | None = None,
+    actual_width: int | None = None,
+    patch_offsets: Tensor | None = None,
+) -> Tensor:
+    """`slice` on a tensor: grid i of `[N, 12, L, H, W]` corrects entry i of `[N, m, h, w, 3]`."""
+    index = torch.arange(len(bilagrid), device=bilagrid.device)
+    return _slice(bilagrid, coords, rgb, index, actual_height, actual_width, patch_offsets)["rgb"]
 
 
 def slice(
@@ -61,7 +93,7 @@ def slice(
     actual_height: int | None = None,
     actual_width: int | None = None,
     patch_offsets: Tensor | None = None,
-) -> Mapping[str, Tensor]:
+) -> dict[str, Tensor]:
     """Correct `rgb` `[..., 3]`: rays `[n, 3]`, an image `[h, w, 3]` or images `[B, h, w, 3]`.
 
     `xy` `[..., 2]` is in [0, 1]. None means `linspace(0, 1)` over each image, and is the fast path.
@@ -72,7 +104,18 @@ def slice(
 
     Returns "rgb" `[..., 3]` and, computed only when read, "rgb_affine_mats" `[..., 3, 4]`.
     """
-    grids: Tensor = bil_grids.grids
+    return _slice(bil_grids.grids, xy, rgb, grid_idx, actual_height, actual_width, patch_offsets)
+
+
+def _slice(
+    grids: Tensor,
+    xy: Tensor | None,
+    rgb: Tensor,
+    grid_idx: Tensor | int,
+    actual_height: int | None,
+    actual_width: int | None,
+    patch_offsets: Tensor | None,
+) -> dict[str, Tensor]:
     shape = tuple(rgb.shape)
     if not 2 <= len(shape) <= 5 or shape[-1] != 3 or not rgb.is_floating_point():
         raise BilagridError(f"rgb must be floats of shape [..., 3], not {rgb.dtype} {list(shape)}.")
@@ -83,7 +126,7 @@ def slice(
     height, width = (1, *pixels)[-2:]
     images = (math.prod(pixels[:-2]), height, width)
     dtype = _working_dtype(grids, rgb)
-    grids, rgb = _cast(grids, dtype), _reshape(_cast(rgb, dtype), (*images, 3))
+    grids, rgb = _two_nodes_an_axis(_cast(grids, dtype)), _reshape(_cast(rgb, dtype), (*images, 3))
     index = _index(grid_idx, grids, pixels, images)
 
     offsets = None
@@ -106,27 +149,42 @@ def slice(
         at = twins.lattice(rgb, twins.Window(width, height), offsets) if xy is None else xy
         return twins.affine_maps(grids, rgb, index, at).reshape(*pixels, 3, 4)
 
-    corrected = library.slice_grids(grids, rgb, index, xy, offsets, width, height)
-    return _Sliced(_reshape(corrected, shape), affine_maps)
+    corrected = _reshape(library.slice_grids(grids, rgb, index, xy, offsets, width, height), shape)
+    if torch.compiler.is_compiling():  # which drops the maps if nothing reads them
+        return {"rgb": corrected, "rgb_affine_mats": affine_maps()}
+    return _Sliced(corrected, affine_maps)
 
 
-class _Sliced(Mapping[str, Tensor]):
+class _Sliced(MutableMapping[str, Tensor], dict):
+    """A real dict, as the peers return, that computes the maps only when they are read.
+
+    `MutableMapping` comes first, so that `get`, `items`, `pop` and the rest use `__getitem__`.
+    """
+
     def __init__(self, rgb: Tensor, affine_maps: Callable[[], Tensor]) -> None:
-        self._values, self._affine_maps = {"rgb": rgb}, affine_maps
+        dict.__init__(self, rgb=rgb, rgb_affine_mats=affine_maps)
+        self._affine_maps = affine_maps
 
     def __getitem__(self, key: str) -> Tensor:
-        if key == "rgb_affine_mats" and key not in self._values:
-            self._values[key] = self._affine_maps()
-        return self._values[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in ("rgb", "rgb_affine_mats")
+        if dict.__getitem__(self, key) is self._affine_maps:
+            self[key] = self._affine_maps()
+        return dict.__getitem__(self, key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(("rgb", "rgb_affine_mats"))
+        return dict.__iter__(self)  # once this is overridden, `dict(x)` and `**x` use it too
 
-    def __len__(self) -> int:
-        return 2
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
+
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
+    __len__, __contains__ = dict.__len__, dict.__contains__
+
+
+def _two_nodes_an_axis(grids: Tensor) -> Tensor:
+    """The ops interpolate between two nodes, so an axis of one node has it twice."""
+    if 1 not in grids.shape[2:]:
+        return grids
+    return grids.expand(-1, -1, *(2 if size == 1 else size for size in grids.shape[2:]))
 
 
 def _index(

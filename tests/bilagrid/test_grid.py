@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -5,7 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from splatlab.bilagrid import BilateralGrid, slice, total_variation_loss
+from splatlab.bilagrid import (
+    BilateralGrid,
+    bilateral_grid_tv_loss,
+    color_affine_transform,
+    fused_bilagrid_sample,
+    slice,
+    total_variation_loss,
+)
 from splatlab.errors import SplatlabError
 from splatlab.files import resource_dir
 from splatlab.ops.bilagrid import library, twins
@@ -168,8 +176,63 @@ def test_a_second_derivative_is_refused(on_kernels):
 
 
 def test_too_small_a_grid():
-    with pytest.raises(ValueError, match="2×2×2"):
-        BilateralGrid(1, grid_W=1)
+    with pytest.raises(ValueError, match="at least one node"):
+        BilateralGrid(1, grid_W=0)
+
+
+@pytest.mark.parametrize("nodes", [(8, 1, 1), (8, 3, 1), (1, 3, 5), (1, 1, 1)])
+def test_axes_of_one_node(on_kernels, nodes):
+    assert BilateralGrid(2, *reversed(nodes)).grids.shape == (2, 12, *nodes)
+    inputs = torch.randn(2, 12, *nodes), random_rgb(6, 7, levels=GRID[0])
+
+    def found(grids, rgb):
+        return correct(grids, rgb, index=1) + total_variation_loss(grids)
+
+    def expected(grids, rgb):
+        corrected = reference_slice(grids, rgb, torch.tensor(1), regular_xy(7, 6))
+        return corrected + twins.total_variation(grids)
+
+    assert_near(
+        with_gradients(found, *(x.to(on_kernels) for x in inputs)),
+        with_gradients(expected, *(x.double() for x in inputs)),
+    )
+
+
+def test_the_peers_other_functions():
+    module, rgb, xy = BilateralGrid(2), torch.rand(2, 3, 6, 7, 3), torch.rand(2, 3, 6, 7, 2)
+    grids = module.grids.data.normal_()
+    # The peers' own recipe: the guidance is the third coordinate of `grid_sample`.
+    at = torch.cat([2 * xy - 1, module.rgb2gray(rgb)], -1)
+    maps = torch.nn.functional.grid_sample(grids, at, align_corners=True, padding_mode="border")
+    expected = color_affine_transform(maps.movedim(1, -1).unflatten(-1, (3, 4)), rgb)
+    assert_near([fused_bilagrid_sample(grids, xy, rgb)], [expected])
+
+    offsets = torch.tensor([2, 1]).expand(2, 3, 2)
+    patches = fused_bilagrid_sample(grids, None, rgb[:, :, 1:, 2:], False, 6, 7, offsets)
+    assert_near([patches], [fused_bilagrid_sample(grids, None, rgb)[:, :, 1:, 2:]])
+
+    model, config = SimpleNamespace(bil_grids=[module] * 2), SimpleNamespace(bilgrid_tv_loss_mult=5)
+    assert_near([bilateral_grid_tv_loss(model, config)], [10 * module.tv_loss()])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        dict,
+        dict.copy,
+        lambda result: {**result},
+        lambda result: result | {},
+        lambda result: dict(result.items()),
+        lambda result: {key: result.pop(key) for key in list(result)},
+        lambda result: pickle.loads(pickle.dumps(result)),
+    ],
+)
+def test_the_result_is_a_dict_however_it_is_read(read):
+    result = slice(BilateralGrid(1), None, torch.rand(6, 7, 3), 0)
+    assert isinstance(result, dict)
+    result["own"] = torch.zeros(1)
+    shapes = {key: value.shape for key, value in read(result).items()}
+    assert shapes == {"rgb": (6, 7, 3), "rgb_affine_mats": (6, 7, 3, 4), "own": (1,)}
 
 
 @pytest.mark.parametrize(
@@ -180,6 +243,7 @@ def test_loads_the_peers_state_dicts(extra):
     model = torch.nn.Sequential(BilateralGrid(2))
     model.load_state_dict(saved, strict=True)
     assert torch.equal(model[0].grids, saved["0.grids"]) and len(saved) == 1 + len(extra)
+    assert set(model.state_dict()) == {"0.grids", "0.rgb2gray_weight"}  # as Nerfstudio demands
 
 
 def test_import_loads_no_framework():
