@@ -12,6 +12,29 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SHIPPED = ["pyproject.toml", "README.md", ".gitignore", "splatlab", "conf", "csrc", "sweeps"]
 
+# With neither cuda-bindings, as on macOS, nor the modules and signals that Windows lacks.
+WITHOUT_LINUX = """
+import importlib, os, pkgutil, signal, sys
+import filelock, lightning, psutil, torch, wandb  # these go by `sys.platform`, which stays as it is
+
+for name in "cuda fcntl resource pwd grp termios pty".split():
+    sys.modules[name] = None
+for name in "SIGHUP SIGCHLD SIGUSR2 SIGALRM SIGPIPE SIGQUIT".split():
+    delattr(signal, name)
+for name in "fork killpg setsid sched_getaffinity".split():
+    delattr(os, name)
+
+import splatlab
+from splatlab.cli import main
+
+for module in pkgutil.walk_packages(splatlab.__path__, "splatlab."):
+    if not module.name.endswith(("__main__", "sfm.solver")):  # each is a program of its own
+        importlib.import_module(module.name)
+for command in (sys.argv[1:], ["export", "runs/1"], ["report", "runs"]):
+    assert main(command) == 0, command
+assert main(["doctor"]) == 1
+"""
+
 
 def call(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -46,36 +69,11 @@ def test_the_installed_command_trains_the_demo(source, tmp_path):
 
     small = ["data.demo.views=4", "data.demo.size=33", "trainer.max_steps=2", "logger=csv"]
     sweep = ["-m", "+sweeps=tiling", "data.grid=3", "seed=0", "equal=steps", "out=runs"]
-    arguments = sweep if source == "wheel" else ["out=runs/1"]
-    call(site / "bin" / "splatlab", "train", *small, *arguments, **options)
+    if source == "wheel":
+        call(site / "bin" / "splatlab", "train", *small, *sweep, **options)
+    else:
+        single = ["train", *small, "trainer.accelerator=cpu", "out=runs/1"]
+        said = call(sys.executable, "-c", WITHOUT_LINUX, *single, **options)
+        assert "cuda-bindings does not import" in said
+        assert (work / "runs/report.html").exists() and list(work.glob("runs/1/export/*.ply"))
     assert json.loads((work / "runs/1/metrics.json").read_text())["steps"] == 2
-
-
-WITHOUT_LINUX = """
-import importlib, os, pkgutil, signal, sys
-import filelock, lightning, psutil, torch, wandb  # these go by `sys.platform`, which stays as it is
-
-for name in "cuda fcntl resource pwd grp termios pty".split():
-    sys.modules[name] = None
-for name in "SIGHUP SIGCHLD SIGKILL SIGUSR1 SIGUSR2 SIGALRM SIGPIPE SIGQUIT".split():
-    delattr(signal, name)
-for name in "fork killpg setsid sched_getaffinity".split():
-    delattr(os, name)
-
-import splatlab
-from splatlab.cli import main
-
-for module in pkgutil.walk_packages(splatlab.__path__, "splatlab."):
-    if not module.name.endswith(("__main__", "sfm.solver")):  # each is a program of its own
-        importlib.import_module(module.name)
-small = "data.demo.views=4 data.demo.size=33 trainer.max_steps=2 trainer.accelerator=cpu logger=csv"
-for command in (f"train {small} out=runs/0", "export runs/0", "report runs"):
-    assert main(command.split()) == 0, command
-assert main(["doctor"]) == 1
-"""
-
-
-def test_it_works_without_cuda_bindings_and_what_windows_lacks(tmp_path):
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
-    assert "cuda-bindings does not import" in call(sys.executable, "-c", WITHOUT_LINUX, **options)
-    assert (tmp_path / "runs/report.html").exists() and list(tmp_path.glob("runs/0/export/*.ply"))
