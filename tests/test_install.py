@@ -15,9 +15,11 @@ SHIPPED = ["pyproject.toml", "README.md", ".gitignore", "splatlab", "conf", "csr
 # With neither cuda-bindings, as on macOS, nor the modules and signals that Windows lacks.
 WITHOUT_LINUX = """
 import importlib, os, pkgutil, signal, sys
+
+sys.modules["cuda"] = None
 import filelock, lightning, psutil, torch, wandb  # these go by `sys.platform`, which stays as it is
 
-for name in "cuda fcntl resource pwd grp termios pty".split():
+for name in "fcntl resource pwd grp termios pty".split():
     sys.modules[name] = None
 for name in "SIGHUP SIGCHLD SIGUSR2 SIGALRM SIGPIPE SIGQUIT".split():
     delattr(signal, name)
