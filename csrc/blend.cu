@@ -15,6 +15,9 @@
 #ifndef ABSGRAD
 #define ABSGRAD 0
 #endif
+#ifndef WEIGHS
+#define WEIGHS 0  // the backward pass also sums each splat's weight times two maps
+#endif
 
 constexpr int WARPS = BIN * BIN / (32 * PIXELS);
 constexpr int PATCH_WIDTH = PIXELS > 2 ? 16 : 8, PATCH_HEIGHT = 32 * PIXELS / PATCH_WIDTH;
@@ -146,22 +149,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_forward(
     }
 }
 
-// Adds to the screen gradients `into`. d_depth may be null.
+// Adds to the screen gradients `into`. d_depth may be null. With WEIGHS, also to `weighed`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_backward(
     const float4* splats, const int* starts, const int* order, int overlaps, int x0, int y0,
     int width, int height, const float* rgb, const float* alpha, const float* depth,
-    const float* d_rgb, const float* d_alpha, const float* d_depth, float* into) {
-    constexpr int SUMS = 6 + CHANNELS + 2 * ABSGRAD;
+    const float* d_rgb, const float* d_alpha, const float* d_depth, float* into,
+    const float2* maps, float* weighed) {
+    constexpr int GRADS = 6 + CHANNELS + 2 * ABSGRAD, SUMS = GRADS + 2 * WEIGHS;
     Pixels pixels(x0, y0, width, height);
     // `behind` is the loss's share, to first order, of the splats not yet blended.
     float d_color[PIXELS][CHANNELS] = {}, d_coverage[PIXELS] = {}, behind[PIXELS] = {};
+    float2 map[PIXELS] = {};
 #pragma unroll
     for (int i = 0; i < PIXELS; ++i) {
         const long long pixel = pixels.index(i, width, height);
         if (pixel < 0) continue;
         d_coverage[i] = d_alpha[pixel];
         behind[i] = d_coverage[i] * alpha[pixel];
-        bool matters = d_coverage[i] != 0.f;
+        if (WEIGHS) map[i] = maps[pixel];
+        bool matters = d_coverage[i] != 0.f || map[i].x != 0.f || map[i].y != 0.f;
 #pragma unroll
         for (int c = 0; c < CHANNELS; ++c) {
             d_color[i][c] = c < 3 ? d_rgb[3 * pixel + c] : d_depth ? d_depth[pixel] : 0.f;
@@ -174,7 +180,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_backward(
     // Each lane ends up with one column of the gradient, and applies that column's constant.
     const int lane = threadIdx.x % 32, held = folded_index<SUMS>(lane);
     const int column = held < 6 + CHANNELS ? held : held + 4 - CHANNELS;
-    const float factor = column < 2 || column >= 10 ? 1.f / LOG2_E
+    const bool holds_weight = WEIGHS && held >= GRADS;
+    float* const first_row = holds_weight ? weighed + held - GRADS : into + column;
+    const long long row_length = holds_weight ? 2 : 12;
+    const float factor = holds_weight               ? 1.f
+                         : column < 2 || column >= 10 ? 1.f / LOG2_E
                          : column == 3              ? -1.f
                          : column < 5               ? -0.5f
                                                     : 1.f;
@@ -198,9 +208,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_backward(
             by_dy += d_log_alpha * hit.dy;
             sums[4] += d_log_alpha * hit.dy * hit.dy;
             if (ABSGRAD) {
-                sums[SUMS - 2] += fabsf(d_log_alpha * (2.f * s.xx * dx + s.xy * hit.dy));
-                sums[SUMS - 1] += fabsf(d_log_alpha * (2.f * s.yy * hit.dy + s.xy * dx));
+                sums[GRADS - 2] += fabsf(d_log_alpha * (2.f * s.xx * dx + s.xy * hit.dy));
+                sums[GRADS - 1] += fabsf(d_log_alpha * (2.f * s.yy * hit.dy + s.xy * dx));
             }
+            if (WEIGHS) sums[SUMS - 2] += hit.weight * map[i].x, sums[SUMS - 1] += hit.weight * map[i].y;
         }
         const float by_dx = total * dx;
         sums[0] = 2.f * s.xx * by_dx + s.xy * by_dy;
@@ -209,6 +220,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_backward(
         sums[3] = by_dy * dx;
         sums[5] = total * s.per_opacity;
         const float sum = warp_fold(sums, lane);
-        if (held >= 0 && sum != 0.f) atomicAdd(into + 12ll * s.row + column, factor * sum);
+        if (held >= 0 && sum != 0.f) atomicAdd(first_row + row_length * s.row, factor * sum);
     });
 }

@@ -111,6 +111,7 @@ extern "C" __global__ void update_deltas(const float* __restrict__ bases,  // [P
                                          int photos, const __grid_constant__ Batch batch,
                                          const float* __restrict__ grad_world_to_cam,  // [B, 4, 4]
                                          const float* __restrict__ grad_centers,       // [B, 3]
+                                         const float* __restrict__ directions,  // [P, 6, 6] or null
                                          const float* __restrict__ skip, float lr,
                                          float weight_decay, float rate1, float rate2, float eps,
                                          float gradient_limit) {
@@ -124,11 +125,18 @@ extern "C" __global__ void update_deltas(const float* __restrict__ bases,  // [P
 
   int step = ++steps[photo];
   float filled1 = -expm1f(step * log1pf(-rate1)), filled2 = -expm1f(step * log1pf(-rate2));
+  const auto direction = [&](int row, int column) {
+    return directions ? directions[36 * photo + 6 * row + column] : float(row == column);
+  };
+  float move[6] = {};
   for (int i = 0; i < 6; ++i) {
     long long at = 6 * photo + i;
-    float g = grad[i] + weight_decay * deltas[at];
+    float g = 0;
+    for (int j = 0; j < 6; ++j) g += direction(j, i) * (grad[j] + weight_decay * deltas[6 * photo + j]);
     moment1[at] += rate1 * (g - moment1[at]);
     moment2[at] += rate2 * (g * g - moment2[at]);
-    deltas[at] -= lr * moment1[at] / filled1 / (sqrtf(moment2[at] / filled2) + eps);
+    float along = lr * moment1[at] / filled1 / (sqrtf(moment2[at] / filled2) + eps);
+    for (int j = 0; j < 6; ++j) move[j] += direction(j, i) * along;
   }
+  for (int i = 0; i < 6; ++i) deltas[6 * photo + i] -= move[i];
 }

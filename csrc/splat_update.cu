@@ -10,6 +10,12 @@
 #ifndef VISIBLE_ONLY
 #define VISIBLE_ONLY 0  // Adam leaves unseen splats alone
 #endif
+#ifndef EXTRA_GRADS
+#define EXTRA_GRADS 0  // gradients from elsewhere are added
+#endif
+#ifndef FROZEN
+#define FROZEN 0  // only the pose gradient is wanted
+#endif
 
 constexpr int ROWS = 64;
 using Run = RestRun<ROWS>;
@@ -21,6 +27,7 @@ struct View {
 
 struct Adam {
     float rates[6];  // of the fields, divided by the first moment's bias correction
+    float means_per_size;  // likewise
     float forget1, forget2, per_root_correction, eps;
     unsigned number;
 
@@ -86,14 +93,17 @@ __device__ __forceinline__ void store_moments(const Run& run, void* moments, int
 #endif
 
 __device__ __forceinline__ void step_base(const Fields& exp_avg, const Fields& exp_avg_sq,
-                                          long long row, const Adam& adam, const Base& grad, Base& p) {
+                                          long long row, const Adam& adam, const Shape& shape,
+                                          const Base& grad, Base& p) {
+    const float size = finite_or_zero(shape.scale[0] + shape.scale[1] + shape.scale[2]) * (1.f / 3.f);
     Base avg, avg_sq;
     load_base(exp_avg, row, avg);
     load_base(exp_avg_sq, row, avg_sq);
 #pragma unroll
     for (int i = 0; i < BASE; ++i) {
         const int field = (i >= LOG_SCALE) + (i >= QUAT) + (i >= LOGIT) + (i >= DC);
-        adam.step(p[i], avg[i], avg_sq[i], finite_or_zero(grad[i]), adam.rates[field]);
+        const float rate = adam.rates[field] + (field == 0 ? adam.means_per_size * size : 0.f);
+        adam.step(p[i], avg[i], avg_sq[i], finite_or_zero(grad[i]), rate);
     }
     store_base(exp_avg, row, avg);
     store_base(exp_avg_sq, row, avg_sq);
@@ -146,10 +156,11 @@ __device__ __forceinline__ void add_noise(const float* noise, Base& p) {
 }
 
 // splats, grads: [views, count, 12]. d_poses gathers [views, 4, 4] and then the positions'
-// [views, 3]. The penalties are per opacity and per scale. stats, noise and d_poses may be null.
+// [views, 3]. The penalties are per opacity and per scale. stats, noise and d_poses may be null,
+// and so may any tensor of `extra`.
 extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
-    Fields params, Fields exp_avg, Fields exp_avg_sq, long long count, Adam adam, int views,
-    const float* view_table, const float* poses, const float* eyes, const float4* splats,
+    Fields params, Fields exp_avg, Fields exp_avg_sq, Fields extra, long long count, Adam adam,
+    int views, const float* view_table, const float* poses, const float* eyes, const float4* splats,
     const float4* grads, int degree, bool antialiased, bool absgrad, float opacity_penalty,
     float scale_penalty, const float* noise, const float* skip, float2* stats, float* d_poses,
     float* penalty_total) {
@@ -164,15 +175,28 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
 
     Base p = {}, grad = {};
     if (exists) load_base(params, row, p);
+    if (EXTRA_GRADS && exists) {
+        const float* tensors[5] = {extra.means, extra.log_scales, extra.quats, extra.logit_opacities, extra.sh_dc};
+        constexpr int starts[6] = {MEAN, LOG_SCALE, QUAT, LOGIT, DC, BASE};
+#pragma unroll
+        for (int field = 0; field < 5; ++field) {
+            const int width = starts[field + 1] - starts[field];
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                if (i < width && tensors[field]) grad[starts[field] + i] = tensors[field][width * row + i];
+        }
+    }
+    const float* extra_rest = EXTRA_GRADS ? (const float*)extra.sh_rest : nullptr;
     bool any_view_sees = false;
     for (int view = 0; view < views; ++view) any_view_sees |= sees(view);
     seen[threadIdx.x] = any_view_sees;
     // At degree 0 the higher SH have no gradient and no moments yet, so Adam would not move them.
-    if (degree > 0) {
+    const bool steps_rest = degree > 0 || extra_rest;
+    if (steps_rest) {
         if (VISIBLE_ONLY) __syncthreads();
         run.stage((const float*)params.sh_rest, VISIBLE_ONLY ? seen : nullptr, staged);
         for (int piece = threadIdx.x; piece < Run::PIECES; piece += ROWS)
-            staged_grads[piece] = make_float4(0.f, 0.f, 0.f, 0.f);
+            staged_grads[piece] = extra_rest ? run.load(extra_rest, piece) : make_float4(0.f, 0.f, 0.f, 0.f);
         __syncthreads();
     }
     const float* rest = (const float*)staged + threadIdx.x * REST;
@@ -202,6 +226,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
             if (index >= 0 && sum != 0.f) atomicAdd(d_poses + place, sum);
         }
     }
+    if (FROZEN) return;
 
     if (opacity_penalty != 0.f || scale_penalty != 0.f) {
         float penalty = opacity_penalty * shape.opacity;
@@ -216,7 +241,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     }
     if (exists) {
         const bool steps = !VISIBLE_ONLY || any_view_sees;
-        if (steps) step_base(exp_avg, exp_avg_sq, row, adam, grad, p);
+        if (steps) step_base(exp_avg, exp_avg_sq, row, adam, shape, grad, p);
         if (noise) add_noise(noise + 3 * row, p);
         if (steps || noise) store_base(params, row, p);
         if (stats && any_view_sees) {
@@ -224,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
             stats[row] = make_float2(old.x + new_stats.x, old.y + new_stats.y);
         }
     }
-    if (degree > 0) {
+    if (steps_rest) {
         __syncthreads();
         step_rest(run, (float*)params.sh_rest, exp_avg.sh_rest, exp_avg_sq.sh_rest, adam, staged,
                   staged_grads, seen);

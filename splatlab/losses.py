@@ -1,17 +1,19 @@
 """Image losses that add up over a view's tiles to the untiled loss and gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from splatlab.geometry.camera import Box
+from splatlab.errors import require
+from splatlab.geometry.camera import Box, Camera
 from splatlab.ops import photometric
 from splatlab.ops.photometric import Photo
 from splatlab.ops.screen import Rendering
+from splatlab.ops.ssim import RADIUS
 
 
 class Target(NamedTuple):
@@ -24,16 +26,23 @@ class Target(NamedTuple):
     pixel_weight: float
     window_weight: float
     depth_weight: float
+    step: int = 0
+    photo_id: int = 0  # among the scene's photos
+    camera: Camera | None = None  # sees exactly these images, from the pose that the scene gives
+    is_tile: bool = False  # whether the view has other tiles
 
 
 class ImageLoss(ABC):
     """Subclasses name their terms and write `pixel_terms` in torch.
 
-    A term at one pixel may depend on pixels up to 5 away: the halo covers that much.
+    One that is also an `nn.Module` has its parameters trained, at its `lr`, and saved.
     """
 
     names: tuple[str, ...]
     needs_depth = False
+    reach = RADIUS  # how many pixels away a term may look; the tiles' halo follows
+    replaces: tuple[str, ...] = ()  # of the built-in terms "l1" and "ssim"
+    _is_reach_checked = False
 
     @abstractmethod
     def pixel_terms(self, rendering: Rendering, target: Target) -> Sequence[Tensor]:
@@ -47,7 +56,13 @@ class ImageLoss(ABC):
         """
         leaves = [layer.detach().requires_grad_() for layer in rendering if layer is not None]
         with torch.enable_grad():
-            terms = torch.stack(list(self.pixel_terms(Rendering(*leaves), target)))
+            terms = self._checked_terms(Rendering(*leaves), target)
+            if target.is_tile and not self._is_reach_checked:
+                self._check_reach(terms, leaves)
+            modules = self.parameters() if isinstance(self, nn.Module) else ()
+            if trained := [parameter for parameter in modules if parameter.requires_grad]:
+                # The halo's terms belong to other tiles.
+                terms[:, *target.own.slices].sum().backward(inputs=trained, retain_graph=True)
             grads = torch.autograd.grad(terms.sum(), leaves, materialize_grads=True)
         totals += terms.detach()[:, *target.own.slices].sum((1, 2))
         own_grads = [torch.zeros_like(g, memory_format=torch.contiguous_format) for g in grads]
@@ -55,14 +70,48 @@ class ImageLoss(ABC):
             own_grad[target.own.slices] = grad[target.own.slices]
         return Rendering(*own_grads)
 
+    def _checked_terms(self, rendering: Rendering, target: Target) -> Tensor:
+        terms = self.pixel_terms(rendering, target)
+        is_sequence = not isinstance(terms, Tensor) or terms.dim() == 3
+        shapes = [getattr(term, "shape", None) for term in terms] if is_sequence else None
+        require(
+            shapes == [rendering.alpha.shape] * len(self.names),
+            f"{type(self).__name__}.pixel_terms must return a list with a tensor [H, W] for each "
+            f"of its names {self.names}: every pixel's share of the loss, and not their sum.",
+        )
+        return torch.stack(list(terms))
+
+    def _check_reach(self, terms: Tensor, leaves: Sequence[Tensor]) -> None:
+        """A term that looks beyond the halo would silently make the result depend on the grid."""
+        y, x = terms.shape[1] // 2, terms.shape[2] // 2
+        grads = torch.autograd.grad(
+            terms[:, y, x].sum(), leaves, retain_graph=True, materialize_grads=True
+        )
+        sizes = sum(grad.abs().reshape(*terms.shape[1:], -1).sum(-1) for grad in grads)
+        assert isinstance(sizes, Tensor)
+        used = (sizes > 1e-4 * sizes.max()).nonzero()  # a convolution by FFT leaves noise all over
+        if len(used):
+            found = int((used - used.new_tensor([y, x])).abs().max())
+            require(
+                found <= self.reach,
+                f"{type(self).__name__} looks at least {found} pixels away, and its `reach` is "
+                f"{self.reach}. Raise that attribute, so that tiles add up to the untiled loss.",
+            )
+            self._is_reach_checked = True
+
 
 class PhotometricLoss(ImageLoss):
     """(1 − w) L1 + w (1 − SSIM), over unmasked pixels and windows."""
 
     names = ("l1", "ssim")
+    _is_reach_checked = True
 
-    def __init__(self, ssim_weight: float, use_cuda: bool = False) -> None:
-        self.ssim_weight = ssim_weight
+    def __init__(
+        self, ssim_weight: float, use_cuda: bool = False, without: Collection[str] = ()
+    ) -> None:
+        require(set(without) <= set(self.names), f"A loss can replace only {self.names}.")
+        self.l1_weight = 0.0 if "l1" in without else 1 - ssim_weight
+        self.ssim_weight = 0.0 if "ssim" in without else ssim_weight
         self.use_cuda = use_cuda
 
     def pixel_terms(self, rendering: Rendering, target: Target) -> Sequence[Tensor]:
@@ -75,7 +124,7 @@ class PhotometricLoss(ImageLoss):
         return photometric.differentiate(rendering, target.photo, target.own, *weights, totals)
 
     def _weights(self, target: Target) -> tuple[float, float]:
-        return (1 - self.ssim_weight) * target.pixel_weight, self.ssim_weight * target.window_weight
+        return self.l1_weight * target.pixel_weight, self.ssim_weight * target.window_weight
 
 
 class DepthLoss(ImageLoss):

@@ -1,19 +1,17 @@
 """Exposure correction in training: a bilateral grid for each photo, with its optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import torch
 from torch import Tensor
 
+from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
 from splatlab.errors import SplatlabError
-from splatlab.geometry.camera import Box
 from splatlab.ops.bilagrid import cuda, twins
 from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
-
-Pullback = Callable[[Tensor], Tensor]
 
 _BETA1, _BETA2 = 0.9, 0.999
 _WARMUP_START = 0.01
@@ -45,12 +43,7 @@ class GridConfig:
                 )
 
 
-class GridCorrection:
-    """A step is `begin`, then `apply` and its pullback for each tile, then `update`.
-
-    No autograd graph crosses this interface, and only `update` changes the state.
-    """
-
+class GridCorrection(Correction):
     def __init__(
         self,
         num_photos: int,
@@ -81,7 +74,6 @@ class GridCorrection:
         return self._state.grids
 
     def begin(self, photo_ids: Sequence[int]) -> None:
-        """Start a step on these photos, or start it again. Ids may repeat."""
         grids = self.grids
         if not photo_ids or not all(0 <= photo < grids.shape[0] for photo in photo_ids):
             raise SplatlabError(f"A step needs photo ids below {len(grids)}, not {photo_ids}.")
@@ -92,25 +84,19 @@ class GridCorrection:
             shape = (1, *grids.shape[1:])
             self._gradients = {photo: grids.new_zeros(shape) for photo in sorted(set(photo_ids))}
 
-    def apply(
-        self, slot: int, rgb: Tensor, box: Box, photo_size: tuple[int, int]
-    ) -> tuple[Tensor, Pullback]:
-        """Correct `rgb` `[h, w, 3]`, the crop `box` of photo `photo_ids[slot]` of (width, height).
-
-        The pullback takes the result's gradient, adds to the grid's and returns that of `rgb`.
-        """
-        width, height = photo_size
+    def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
+        box, (width, height) = crop.box, crop.photo_size
         inside = min(box.x0, box.y0) >= 0 and box.x1 <= width and box.y1 <= height
         if not inside or rgb.shape != (box.height, box.width, 3):
             raise SplatlabError(
                 f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
             )
         photo = self._photo_ids[slot]
-        window = Window(width, height, box.x0, box.y0)
-        return self._slice(self.grids[photo : photo + 1], self._own_gradient(photo), rgb, window)
+        grid = self.grids[photo : photo + 1]
+        return self._slice(grid, self._own_gradient(photo), rgb, crop.window)
 
-    def image_gradients(self) -> list[Tensor]:
-        """What the pullbacks have added to, `[1, 12, L, H, W]` for each of the step's photos."""
+    def tile_sums(self) -> list[Tensor]:
+        """`[1, 12, L, H, W]` for each of the step's photos."""
         return [self._own_gradient(photo) for photo in sorted(set(self._photo_ids))]
 
     def order_dependent(self) -> list[Tensor]:
@@ -126,40 +112,19 @@ class GridCorrection:
             total[rows] = gradient + self.config.tv_weight / len(self._gradients) * smoothing
         return total
 
-    def update(
-        self,
-        step: int,
-        progress: float,
-        skip: Tensor,
-        lr_scale: float = 1.0,
-        total: Tensor | None = None,  # one element; by default a new zero
-    ) -> Tensor:
-        """End the step. Returns `total`, plus the weighted mean variation of the grids it updates.
-
-        `step` counts from 0 and `progress` runs from 0 to 1. Nothing changes if `skip`, a float32
-        `[1]` on the device, is nonzero.
-        """
-        rates = self._rates(step, progress, lr_scale)
-        total = self.grids.new_zeros(()) if total is None else total
+    def update(self, end: StepEnd) -> None:
+        """The penalty is the weighted mean variation of the grids that are updated."""
+        rates = self._rates(end.step, end.progress, end.lr_scale)
+        total = self.grids.new_zeros(()) if end.penalties is None else end.penalties
         for first, gradient in self._gradients.items():
-            self._adam_step(self._state, first, gradient, rates, skip, total)
+            self._adam_step(self._state, first, gradient, rates, end.skip, total)
         self._photo_ids, self._gradients = (), {}
-        return total
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._state._asdict()
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        own = self.state_dict()
-        for name, tensor in own.items():
-            found = tuple(state[name].shape) if name in state else "missing"
-            if found != tuple(tensor.shape):
-                raise SplatlabError(
-                    f"The saved bilateral grids do not fit this run: '{name}' is {found}, "
-                    f"and should be {tuple(tensor.shape)}."
-                )
-        for name, tensor in own.items():
-            tensor.copy_(state[name])
+    def __str__(self) -> str:
+        return "the bilateral grids"
 
     def _own_gradient(self, photo: int) -> Tensor:
         if self.config.update is GridUpdate.all:

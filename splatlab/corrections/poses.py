@@ -1,15 +1,22 @@
 """Pose refinement: each training photo learns a small move of its camera."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.corrections.base import Correction, StepEnd
+from splatlab.data.scene import Scene
 from splatlab.errors import SplatlabError
-from splatlab.geometry.camera import Poses
+from splatlab.geometry.camera import Camera, Poses
 from splatlab.ops import pose_deltas
+
+_MOST_POINTS = 5000
+_DAMPING = 3e-3  # limits the moves that the points barely show
 
 
 @dataclass
@@ -17,10 +24,13 @@ class PoseConfig:
     lr: float = 1e-5  # in world units and radians
     weight_decay: float = 1e-6
     final_lr_fraction: float = 0.01
+    # If set, it replaces `lr` and `weight_decay` for splats: how far one visit may shift the photo,
+    # as a share of its width. Each way of moving the camera then shifts it equally.
+    image_lr: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
+        for name in ("lr", "weight_decay", "image_lr"):
+            if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise SplatlabError(f"The pose {name} must be finite and at least 0, not {value}")
         if not 0 < self.final_lr_fraction <= 1:
             raise SplatlabError(
@@ -28,21 +38,49 @@ class PoseConfig:
             )
 
 
-class PoseRefiner:
+class PoseRefiner(Correction):
     """Refines the rigid poses `cam_to_world [P, 4, 4]`, in their dtype and on their device.
 
-    It stays outside autograd: the step takes `poses` and hands their gradient to `update`.
-    With `use_cuda`, each of the two is one kernel launch.
+    With `use_cuda`, `move` and `update` are one kernel launch each.
     """
 
-    def __init__(self, cam_to_world: Tensor, config: PoseConfig, use_cuda: bool) -> None:
+    def __init__(
+        self,
+        cam_to_world: Tensor,
+        config: PoseConfig,
+        use_cuda: bool,
+        directions: Tensor | None = None,  # [P, 6, 6], from `image_directions`
+    ) -> None:
         if cam_to_world.shape[1:] != (4, 4):
             raise SplatlabError(f"Poses must be [P, 4, 4], not {list(cam_to_world.shape)}")
-        self._config = config
+        self._config, self._directions = config, directions
         self._bases = cam_to_world.detach().clone(memory_format=torch.contiguous_format)
         self._state = pose_deltas.PoseState.zeros(self._bases)
         self._poses = pose_deltas.poses_cuda if use_cuda else pose_deltas.poses_torch
         self._update = pose_deltas.update_cuda if use_cuda else pose_deltas.update_torch
+        self._photo_ids: Sequence[int] = ()
+        # Views that were cut from one photo share its pose: which, and their turns [V, 4, 4] in it.
+        self._shots: Sequence[int] = range(len(cam_to_world))
+        self._turns: Tensor | None = None
+
+    @classmethod
+    def of_scene(cls, scene: Scene, config: PoseConfig, like: Tensor, use_cuda: bool) -> Self:
+        """For the training photos, with the device and dtype of `like`."""
+        photos = [scene.photos[index] for index in scene.train_ids]
+        shots = list(dict(zip(scene.train_shots, photos, strict=True)).values())
+        directions = None
+        if config.image_lr is not None:
+            of_shots = []
+            for photo in shots:
+                turn = np.kron(np.eye(2), photo.view_to_shot[:3, :3])
+                of_shots.append(turn @ image_directions(photo.camera, scene.points))
+            directions = like.new_tensor(np.stack(of_shots))
+        bases = like.new_tensor(np.stack([photo.shot_to_world for photo in shots]))
+        refiner = cls(bases, config, use_cuda, directions)
+        if any(photo.cut for photo in photos):
+            refiner._shots = scene.train_shots
+            refiner._turns = like.new_tensor(np.stack([photo.view_to_shot for photo in photos]))
+        return refiner
 
     @property
     def deltas(self) -> Tensor:
@@ -50,50 +88,85 @@ class PoseRefiner:
         return self._state.deltas
 
     def cam_to_world(self) -> Tensor:
-        """Every photo's refined pose, `[P, 4, 4]`."""
-        return pose_deltas.refined_cam_to_world(self._bases, self.deltas)
+        """Every training photo's refined pose, `[P, 4, 4]`."""
+        refined = pose_deltas.refined_cam_to_world(self._bases, self.deltas)
+        return refined if self._turns is None else refined[list(self._shots)] @ self._turns
 
     def poses(self, photo_ids: Sequence[int]) -> Poses:
-        """The refined poses of a step's views. A photo may appear more than once."""
-        return self._poses(self._bases, self.deltas, photo_ids)
+        """The refined poses of these photos. One may appear more than once."""
+        if self._turns is None:
+            return self._poses(self._bases, self.deltas, photo_ids)
+        shots = self._poses(self._bases, self.deltas, [self._shots[i] for i in photo_ids])
+        turns = torch.stack([self._turns[i] for i in photo_ids])
+        return shots._replace(world_to_cam=turns.mT @ shots.world_to_cam)
 
     def gradient(self, photo_ids: Sequence[int], grads: Poses) -> Tensor:
         """The gradient `[P, 6]` of the deltas, given that of `poses(photo_ids)`."""
-        return pose_deltas.delta_gradient(self._bases, self.deltas, photo_ids, grads)
+        shots, grads = self._of_shots(photo_ids, grads)
+        return pose_deltas.delta_gradient(self._bases, self.deltas, shots, grads)
 
-    def update(
-        self,
-        photo_ids: Sequence[int],
-        grads: Poses,
-        progress: float,
-        skip: Tensor,
-        lr_scale: float = 1.0,
-    ) -> None:
-        """One Adam step on all deltas, at `progress` from 0 to 1 through the run.
+    def begin(self, photo_ids: Sequence[int]) -> None:
+        self._photo_ids = photo_ids
 
-        Nothing changes if `skip`, one float32 on the device, is nonzero. A view whose gradient is
-        not finite is left out.
-        """
-        if skip.numel() != 1:
-            raise SplatlabError(f"skip must have one element, not {skip.numel()}")
+    def move(self, poses: Poses) -> Poses:
+        return self.poses(self._photo_ids)
+
+    def update(self, end: StepEnd) -> None:
+        """One Adam step on all deltas. A view whose gradient is not finite is left out."""
+        if end.skip.numel() != 1:
+            raise SplatlabError(f"skip must have one element, not {end.skip.numel()}")
+        assert end.pose_grads is not None
         config = self._config
-        lr = config.lr * lr_scale * config.final_lr_fraction**progress
-        self._update(self._bases, self._state, photo_ids, grads, skip, lr, config.weight_decay)
+        lr, weight_decay = config.lr * end.lr_scale, config.weight_decay
+        if config.image_lr is not None:
+            # The steps between a photo's visits dilute Adam's second moment, and so add to a visit.
+            interval = len(self._bases) / len(self._photo_ids)
+            lr, weight_decay = config.image_lr / math.sqrt(min(interval, 1000)), 0.0
+        lr *= config.final_lr_fraction**end.progress
+        shots, grads = self._of_shots(self._photo_ids, end.pose_grads)
+        self._update(
+            self._bases, self._state, shots, grads, end.skip, lr, weight_decay, self._directions
+        )
 
     def order_dependent(self) -> list[Tensor]:
-        """The state that follows from a gradient which atomics have summed over the splats."""
         return [self._state.deltas, self._state.moment1, self._state.moment2]
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self._state._asdict().items()}
+        return self._state._asdict()
 
-    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        state = self._state._asdict()
-        for name, tensor in state.items():
-            if name not in saved or saved[name].shape != tensor.shape:
-                raise SplatlabError(
-                    f"The saved poses do not fit this scene's {len(tensor)} training photos: "
-                    f"`{name}` is missing or has another shape"
-                )
-        for name, tensor in state.items():
-            tensor.copy_(saved[name])
+    def __str__(self) -> str:
+        return "the refined poses"
+
+    def _of_shots(self, photo_ids: Sequence[int], grads: Poses) -> tuple[Sequence[int], Poses]:
+        if self._turns is None:
+            return photo_ids, grads
+        turns = torch.stack([self._turns[i] for i in photo_ids])
+        grads = grads._replace(world_to_cam=turns @ grads.world_to_cam)
+        return [self._shots[i] for i in photo_ids], grads
+
+
+def image_directions(camera: Camera, points: np.ndarray) -> np.ndarray:
+    """Columns `[6, 6]`: deltas that each shift the image of `points [N, 3]` by its width (RMS).
+
+    A step sideways and a turn look almost the same, and Adam, which scales each coordinate alone,
+    crawls along their difference. The shifts that these columns cause are uncorrelated.
+    """
+    local = (points[:: 1 + len(points) // _MOST_POINTS] - camera.center) @ camera.cam_to_world[
+        :3, :3
+    ]
+    local = local[local[:, 2] > 0]
+    slopes = local[:, :2] / local[:, 2:]
+    pixels = slopes * (camera.fx, camera.fy) + (camera.cx, camera.cy)
+    seen = ((pixels >= 0) & (pixels <= (camera.width, camera.height))).all(1)
+    (x, y), depths = slopes[seen].T, local[seen, 2]
+    typical = np.median(depths) if len(depths) else 1.0
+    near, zero = 1 / depths.clip(min=typical / 3), np.zeros_like(x)
+    jacobian = np.concatenate(
+        [
+            np.column_stack([-near, zero, x * near, x * y, -1 - x * x, y]),
+            np.column_stack([zero, -near, y * near, 1 + y * y, -x * y, -x]),
+        ]
+    )
+    damping = np.diag(np.repeat([typical**-2, 1], 3)) * (_DAMPING + 1 / (1 + len(x)))
+    values, vectors = np.linalg.eigh(jacobian.T @ jacobian / max(len(x), 1) + damping)
+    return vectors / np.sqrt(values) @ vectors.T * (camera.width / camera.fx)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splatlab.data.pixels import Pixels
-from splatlab.errors import require
+from splatlab.errors import require, require_within
 from splatlab.geometry.camera import Camera
 
 _LEVELS_PER_OCTAVE = 4
@@ -19,18 +19,28 @@ _LEVELS_PER_OCTAVE = 4
 class CoarseToFine:
     start: float = 1.0  # the photos' side at the first step, as a share of their full side
     until: float = 0.5  # the share of the run after which they have their full size
+    megapixels: float | None = None  # a larger photo starts at this size, if that is less
 
     def __post_init__(self) -> None:
         require(0 < self.start <= 1, "data.coarse.start must be above 0 and at most 1.")
         require(0 < self.until <= 1, "data.coarse.until must be above 0 and at most 1.")
+        require_within(self, "data.coarse", megapixels=(1e-4, math.inf))
 
-    def scale(self, progress: float) -> float:
-        octaves = -math.log2(self.start) * max(1 - progress / self.until, 0)
+    def scale(self, progress: float, pixels: int = 0) -> float:
+        """Of the side of a photo that has that many pixels."""
+        start = self.start
+        if self.megapixels is not None and pixels:
+            start = min(start, math.sqrt(1e6 * self.megapixels / pixels))
+        octaves = -math.log2(start) * max(1 - progress / self.until, 0)
         return 2 ** (-math.ceil(octaves * _LEVELS_PER_OCTAVE) / _LEVELS_PER_OCTAVE)
 
 
 def shrunk(camera: Camera, pixels: Pixels, scale: float) -> tuple[Camera, Pixels]:
-    size = (round(camera.width * scale), round(camera.height * scale))
+    return resized(camera, pixels, (round(camera.width * scale), round(camera.height * scale)))
+
+
+def resized(camera: Camera, pixels: Pixels, size: tuple[int, int]) -> tuple[Camera, Pixels]:
+    """To a (width, height) that is no larger."""
     if size == (camera.width, camera.height):
         return camera, pixels
 

@@ -54,8 +54,8 @@ class View:
         x, y = self.region.x0, self.region.y0
         return Box(box.x0 + x, box.y0 + y, box.x1 + x, box.y1 + y)
 
-    def retiled(self, grid: int) -> "View":
-        return replace(self, tiles=cut_tiles(self.camera, self.pixels, grid))
+    def retiled(self, grid: int, halo: int = HALO) -> "View":
+        return replace(self, tiles=cut_tiles(self.camera, self.pixels, grid, halo))
 
     def pin_memory(self) -> "View":
         """Copy the tiles into page-locked memory, from which uploads overlap compute."""
@@ -91,10 +91,10 @@ def grid_boxes(camera: Camera, grid: int) -> list[Box]:
     return [Box(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)]
 
 
-def cut_tiles(camera: Camera, pixels: Pixels, grid: int) -> tuple[Tile, ...]:
+def cut_tiles(camera: Camera, pixels: Pixels, grid: int, halo: int = HALO) -> tuple[Tile, ...]:
     tiles = []
     for own in grid_boxes(camera, grid):
-        box = own.grown(HALO, within=camera.frame)
+        box = own.grown(halo, within=camera.frame)
         tiles.append(Tile(own, box, camera.cropped(box), _crop(pixels, box)))
     return tuple(tiles)
 

@@ -4,12 +4,15 @@ The image is cut into small bins. Each (splat, bin) pair that overlaps is one co
 `[pixels of a bin, pairs]` table, so the cost follows the overlaps and not splats × pixels.
 """
 
+from collections.abc import Iterator
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from splatlab.geometry.camera import Box
 from splatlab.ops import screen
-from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 
 BIN = 4
 
@@ -45,14 +48,20 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
     image = binned.view(-1, BIN, BIN, rows, columns).permute(3, 1, 4, 2, 0)
     image = image.reshape(rows * BIN, columns * BIN, -1)[: box.height, : box.width]
 
-    def pullback(grad: Rendering, into: Tensor) -> None:
-        padded = splats.new_zeros(rows * BIN, columns * BIN, len(binned))
-        d_image = padded[: box.height, : box.width]
-        d_image[..., 0], d_image[..., 1:4] = grad.alpha, grad.rgb
-        if grad.depth is not None:
-            d_image[..., 4] = grad.depth
-        d_binned = padded.view(rows, BIN, columns, BIN, -1).permute(4, 1, 3, 0, 2)
-        shares = (plane.gather(1, bins).mul_(weights) for plane in d_binned.reshape(binned.shape))
+    def weighted(layers: Tensor) -> Iterator[Tensor]:
+        """For each layer of `[H, W, C]`, its values times the pairs' weights."""
+        padded = F.pad(layers, (0, 0, 0, columns * BIN - box.width, 0, rows * BIN - box.height))
+        planes = padded.view(rows, BIN, columns, BIN, -1).permute(4, 1, 3, 0, 2)
+        return (plane.gather(1, bins).mul_(weights) for plane in planes.flatten(3).flatten(1, 2))
+
+    def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
+        if weighing is not None:
+            sums = [share.sum(0) for share in weighted(weighing.maps)]
+            weighing.into.index_add_(0, ids, torch.stack(sums, 1))
+        d_layers = [grad.alpha[..., None], grad.rgb]
+        if channels.depth:
+            d_layers.append((0 * grad.alpha if grad.depth is None else grad.depth)[..., None])
+        shares = weighted(torch.cat(d_layers, -1))
 
         d_pairs, gains = torch.zeros_like(pairs), next(shares)
         for d_value, value, share in zip(d_pairs[blended], values, shares, strict=True):

@@ -6,15 +6,15 @@ from torch import Tensor
 
 from splatlab.ops import binning
 from splatlab.ops.kernel import Kernel
-from splatlab.ops.screen import Blend, Channels, Rendering, check_rows
+from splatlab.ops.screen import Blend, Channels, Rendering, Weighing, check_rows
 
 _PIXELS_PER_LANE = 2  # 4 is a little quicker where splats cover many bins, and far slower elsewhere
 
 
 @cache
-def _kernel(name: str, channels: Channels) -> Kernel:
+def _kernel(name: str, channels: Channels, weighs: bool) -> Kernel:
     flags = {"WITH_DEPTH": int(channels.depth), "ABSGRAD": int(channels.absgrad)}
-    return Kernel("blend.cu", name, PIXELS=_PIXELS_PER_LANE, **flags)
+    return Kernel("blend.cu", name, PIXELS=_PIXELS_PER_LANE, WEIGHS=int(weighs), **flags)
 
 
 def blend(splats: Tensor, bins: binning.SortedTile, channels: Channels) -> Blend:
@@ -26,15 +26,18 @@ def blend(splats: Tensor, bins: binning.SortedTile, channels: Channels) -> Blend
     rendering = Rendering(splats.new_empty(*size, 3), splats.new_empty(size), depth)
     inputs = (splats, starts, order, tile.overlaps, box.x0, box.y0, box.width, box.height)
 
-    def launch(name: str, *more: Tensor | None) -> None:
+    def launch(name: str, *more: Tensor | None, weighs: bool = False) -> None:
         blocks, threads = binning.bin_counts(box), binning.BIN**2 // _PIXELS_PER_LANE
-        _kernel(name, channels)(blocks, threads, *inputs, *rendering, *more)
+        _kernel(name, channels, weighs)(blocks, threads, *inputs, *rendering, *more)
 
-    def pullback(grad: Rendering, into: Tensor) -> None:
+    def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
         check_rows(into, splats.shape[0])
         if grad.rgb.shape != rendering.rgb.shape or grad.alpha.shape != size:
             raise ValueError(f"the gradient must be {box.width}×{box.height}, as the tile is")
-        launch("blend_backward", *(g if g is None else g.contiguous() for g in grad), into)
+        if weighing and [t.shape for t in weighing] != [(*size, 2), (splats.shape[0], 2)]:
+            raise ValueError("the weighing must have two maps of the tile, and two sums a splat")
+        layers = (layer if layer is None else layer.contiguous() for layer in grad)
+        launch("blend_backward", *layers, into, *(weighing or (None, None)), weighs=bool(weighing))
 
     launch("blend_forward")
     return Blend(rendering, pullback)

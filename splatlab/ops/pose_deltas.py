@@ -75,15 +75,22 @@ def update_torch(
     skip: Tensor,
     lr: float,
     weight_decay: float,
+    directions: Tensor | None = None,
 ) -> None:
-    """One Adam step on every photo's delta, in place, unless `skip [1]` is nonzero."""
+    """One Adam step on every photo's delta, in place, unless `skip [1]` is nonzero.
+
+    Adam's coordinates are the columns of `directions [P, 6, 6]`, if given.
+    """
     grad = delta_gradient(bases, state.deltas, photo_ids, grads) + weight_decay * state.deltas
+    if directions is not None:
+        grad = (directions * grad[:, :, None]).sum(1)
     steps = state.steps + 1
     moment1, moment2 = state.moment1.lerp(grad, _RATE1), state.moment2.lerp(grad * grad, _RATE2)
     filled1, filled2 = (
         -torch.expm1(steps[:, None].to(grad.dtype) * math.log1p(-rate)) for rate in (_RATE1, _RATE2)
     )
-    deltas = state.deltas - lr * moment1 / filled1 / ((moment2 / filled2).sqrt() + _EPS)
+    move = lr * moment1 / filled1 / ((moment2 / filled2).sqrt() + _EPS)
+    deltas = state.deltas - (move if directions is None else (directions * move[:, None]).sum(2))
     skipped = skip.reshape(()) != 0
     for old, new in zip(state, (deltas, moment1, moment2, steps), strict=True):
         old.copy_(old.where(skipped, new))
@@ -97,11 +104,12 @@ def update_cuda(
     skip: Tensor,
     lr: float,
     weight_decay: float,
+    directions: Tensor | None = None,
 ) -> None:
     _check_grads(photo_ids, grads)
     photos = bases.shape[0]
     kernel, batch = _kernel_and_batch("update_deltas", photo_ids, bases)
-    views = batch, grads.world_to_cam.contiguous(), grads.centers.contiguous()
+    views = batch, grads.world_to_cam.contiguous(), grads.centers.contiguous(), directions
     adam = lr, weight_decay, _RATE1, _RATE2, _EPS, _GRADIENT_LIMIT
     kernel(math.ceil(photos / _THREADS), _THREADS, bases, *state, photos, *views, skip, *adam)
 

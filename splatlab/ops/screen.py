@@ -4,8 +4,7 @@ Their gradient has the same columns, except that the last two hold the sum over 
 absolute gradient of `MEAN`, for absgrad. `csrc/screen.cuh` mirrors this layout.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -37,10 +36,21 @@ class Rendering(NamedTuple):
     depth: Tensor | None = None  # [H, W], premultiplied by alpha
 
 
+class Weighing(NamedTuple):
+    """Asks a pullback to also sum each splat's blending weight times two maps."""
+
+    maps: Tensor  # [H, W, 2]
+    into: Tensor  # [M, 2], to add to
+
+
+class Pullback(Protocol):
+    def __call__(self, grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
+        """Add what the rendering's gradient implies to the screen gradients `into [M, 12]`."""
+
+
 class Blend(NamedTuple):
     rendering: Rendering
-    # (gradient of the rendering, screen gradients [M, 12] to add to)
-    pullback: Callable[[Rendering, Tensor], None]
+    pullback: Pullback
 
 
 class Channels(NamedTuple):

@@ -38,10 +38,12 @@ class Kernels:
     bilagrid: Op
     pose: PoseGradient  # of the stock step; the fused one has it built in
     pose_update: Op
+    response: Op  # exposure and vignetting
 
-    def in_use(self, bilagrid: bool, pose_opt: bool) -> dict[str, str]:
+    def in_use(self, bilagrid: bool, pose_opt: bool, response: bool = False) -> dict[str, str]:
         """The variants that a run with these corrections really calls."""
         unused = {"bilagrid": not bilagrid, "pose": not pose_opt, "pose_update": not pose_opt}
+        unused["response"] = not response
         used = {f.name: getattr(self, f.name).name for f in fields(self) if not unused.get(f.name)}
         if pose_opt and self.step is Step.fused:
             used["pose"] = "fused"
@@ -70,22 +72,24 @@ class KernelConfig:
     bilagrid: Op | None = None
     pose: PoseGradient | None = None
     pose_update: Op | None = None
+    response: Op | None = None
     hash_grid: Op | None = None  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
 
-    def resolve(self, on_gpu: bool, packed: bool = True, parameter_losses: bool = False) -> Kernels:
+    def resolve(self, on_gpu: bool, packed: bool = True) -> Kernels:
         self._check_device(on_gpu)
         ours = on_gpu and self.preset is not Preset.stock
         op = Op.cuda if ours else Op.torch
         binning, raster = self._rasterizer(on_gpu, ours)
         return Kernels(
-            step=self._step(ours, packed, parameter_losses),
+            step=self._step(ours, packed),
             loss=self.loss or op,
             binning=binning,
             raster=raster,
             bilagrid=self.bilagrid or op,
             pose=self.pose or (PoseGradient.cuda if ours and packed else PoseGradient.broadcast),
             pose_update=self.pose_update or op,
+            response=self.response or op,
         )
 
     def resolve_nerf(self, on_gpu: bool) -> NerfKernels:
@@ -110,11 +114,10 @@ class KernelConfig:
             "`splatlab doctor` says what is missing.",
         )
 
-    def _step(self, ours: bool, packed: bool, parameter_losses: bool) -> Step:
+    def _step(self, ours: bool, packed: bool) -> Step:
         stock_only = {
             "kernels.pose": self.pose is not None,
             "model.packed=false": not packed,
-            "A loss on the parameters": parameter_losses,
         }
         reason = next((name for name, is_set in stock_only.items() if is_set), None)
         step = self.step or (Step.fused if self.preset is Preset.fused else None)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.splats.gaussians import Gaussians
@@ -13,6 +14,17 @@ from splatlab.splats.state import SplatState
 ADAM_EPS = 1e-15
 
 ParameterLoss = Callable[[Gaussians], Tensor]
+
+
+def parameter_penalty(losses: Sequence[ParameterLoss], leaves: Gaussians) -> Tensor:
+    """The losses' sum, with its graph. Their own parameters get their gradient here."""
+    modules = [loss for loss in losses if isinstance(loss, nn.Module)]
+    trained = [p for module in modules for p in module.parameters() if p.requires_grad]
+    with torch.enable_grad():
+        penalty = torch.stack([loss(leaves) for loss in losses]).sum()
+        if trained:
+            penalty.backward(inputs=trained, retain_graph=True)
+    return penalty
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Update:
     noise: Tensor | None  # [N, 3], scaled: shaped by each splat's covariance, it moves faint ones
     skip: Tensor  # float32 scalar on the device; 1 leaves the state as it is
     regularizers: Tensor  # [1], to which their value is added
+    means_per_size: float = 0.0  # adds this much of a splat's mean scale to its position's rate
 
 
 class Projection(Protocol):
@@ -40,6 +53,13 @@ class Projection(Protocol):
 
     @property
     def grads(self) -> Sequence[Tensor]: ...
+
+    @property
+    def rows(self) -> Sequence[Tensor | None]:
+        """For each camera, the splats `[M]` that its screen splats show. None means all."""
+
+    def pose_gradient(self) -> Poses:
+        """Differentiate the projection in the poses alone."""
 
     def update(self, state: SplatState, update: Update) -> Poses | None:
         """Differentiate the projection and step. Returns the poses' gradient, if asked for.

@@ -12,9 +12,13 @@ from splatlab.splats.backend import Projection
 
 
 def exchange(
-    ranks: Ranks, projection: Projection, channels: Channels, dense: Sequence[Tensor]
+    ranks: Ranks,
+    projection: Projection,
+    channels: Channels,
+    weighed: Sequence[Tensor],
+    dense: Sequence[Tensor],
 ) -> None:
-    """Sum the screen gradients, and the tensors `dense`, in place.
+    """Sum the screen gradients, each view's `weighed [M, 2]` if any, and `dense`, in place.
 
     Every rank has projected the same splats, so which rows are visible need not be sent.
     """
@@ -22,9 +26,10 @@ def exchange(
     if channels.absgrad:
         spans.append(screen.ABS_MEAN)
     sparse: list[tuple[Tensor, Tensor]] = []
-    for splats, grads in zip(projection.splats, projection.grads, strict=True):
+    for view, (splats, grads) in enumerate(zip(projection.splats, projection.grads, strict=True)):
         visible = (splats[:, screen.RADII.start] > 0).nonzero()[:, 0]
         sparse += [(grads[:, span], visible) for span in spans]
+        sparse += [(sums, visible) for sums in weighed[view : view + 1]]
 
     shapes = [(len(rows), table.shape[1]) for table, rows in sparse]
     sizes = [rows * columns for rows, columns in shapes] + [tensor.numel() for tensor in dense]

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from splatlab.geometry.camera import Box, Camera
@@ -124,3 +125,8 @@ class PackedBlend:
             *(d_image.contiguous()[None], grad.alpha.contiguous().view_as(self._alpha), absgrad),
         )
         return PackedGrads(*grads)
+
+    def weigh(self, maps: Tensor) -> Tensor:
+        """Each splat's weight times `maps [H, W, 2]`, summed to `[K, 2]`: a colour's gradient."""
+        grad = Rendering(F.pad(maps, (0, 1)), torch.zeros_like(self.rendering.alpha))
+        return self.differentiate(grad, absgrad=False).colors[:, :2]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, blend, blend_cuda, screen
-from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.tile_sorter import TileSorter
 from splatlab.ops.variants import Raster
 from splatlab.splats import gsplat_ops
@@ -36,13 +36,15 @@ def gsplat_rasterizer(
         packed = gsplat_ops.pack(splats.index_select(0, rows), box, channels.depth)
         blended = gsplat_ops.PackedBlend(packed, box)
 
-        def pullback(grad: Rendering, into: Tensor) -> None:
+        def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             grads = blended.differentiate(grad, channels.absgrad)
             columns = [grads.means, grads.conics, grads.opacities[:, None], grads.colors]
             if not channels.depth:
                 columns.append(torch.zeros_like(columns[2]))
             columns.append(grads.means * 0 if grads.abs_means is None else grads.abs_means)
             into.index_add_(0, rows, torch.cat(columns, 1))
+            if weighing:
+                weighing.into.index_add_(0, rows, blended.weigh(weighing.maps))
 
         return Blend(blended.rendering, pullback)
 
@@ -62,10 +64,12 @@ def binned_gsplat_rasterizer(
         rows, *fields = binning.pack(splats, tile, channels.depth)
         blended = gsplat_ops.PackedBlend(gsplat_ops.PackedTile._make([*fields, *bins]), tile.box)
 
-        def pullback(grad: Rendering, into: Tensor) -> None:
+        def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             with sorter.sorting_after(index):
                 grads = blended.differentiate(grad, channels.absgrad)
                 binning.add_packed(rows, grads, 3 + channels.depth, into)
+                if weighing:
+                    weighing.into.index_add_(0, rows, blended.weigh(weighing.maps))
 
         return Blend(blended.rendering, pullback)
 
@@ -81,9 +85,9 @@ def cuda_rasterizer(
     def render(index: int) -> Blend:
         blended = blend_cuda.blend(splats, sorter.take(index), channels)
 
-        def pullback(grad: Rendering, into: Tensor) -> None:
+        def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             with sorter.sorting_after(index):
-                blended.pullback(grad, into)
+                blended.pullback(grad, into, weighing)
 
         return Blend(blended.rendering, pullback)
 
@@ -101,4 +105,5 @@ RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
 def _nothing(splats: Tensor, box: Box, channels: Channels) -> Blend:
     alpha = splats.new_zeros(box.height, box.width)
     rgb = splats.new_zeros(box.height, box.width, 3)
-    return Blend(Rendering(rgb, alpha, alpha if channels.depth else None), lambda grad, into: None)
+    rendering = Rendering(rgb, alpha, alpha if channels.depth else None)
+    return Blend(rendering, lambda grad, into, weighing=None: None)

@@ -29,6 +29,8 @@ class SplatState:
     exp_avg: Gaussians
     exp_avg_sq: Gaussians
     stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
+    statistics: dict[str, Tensor]  # [N] each, by name: `stats`' two, and those that were added
+    buffers: dict[str, Tensor]  # [N, ...] each: a strategy's own
 
     def __init__(
         self,
@@ -40,6 +42,7 @@ class SplatState:
         self.ranks = ranks  # each holds a replica
         self.max_rows: int | None = None  # what memory allows
         self._warned = False
+        self._gradient_name = "gradient"
         self._buffers = {"stats": gaussians.means.new_zeros(gaussians.rows, 2, device=device)}
         for field, value in gaussians._asdict().items():
             param = value.contiguous().to(device, copy=True)
@@ -48,6 +51,21 @@ class SplatState:
             for group in _GROUPS[1:]:
                 self._buffers[f"{group}.{field}"] = torch.zeros_like(param, dtype=dtype)
         self._resize(gaussians.rows)
+
+    def add_buffer(
+        self, name: str, *shape: int, dtype: torch.dtype | None = None, fill: float = 0
+    ) -> None:
+        """Keep `buffers[name]`, of `[N, *shape]`. It is saved, and a new splat copies its row."""
+        like = self._buffers["stats"]
+        self._buffers[f"buffers.{name}"] = like.new_full((len(like), *shape), fill, dtype=dtype)
+        self._resize(self.count)
+
+    def track(self, absgrad: bool, others: Iterable[str]) -> None:
+        """Say which gradient `stats` sums, and make room for further `statistics`."""
+        self._gradient_name = "absgrad" if absgrad else "gradient"
+        for name in others:
+            self._buffers[f"statistics.{name}"] = torch.zeros_like(self._buffers["stats"][:, 0])
+        self._resize(self.count)
 
     @property
     def capacity(self) -> int:
@@ -98,7 +116,7 @@ class SplatState:
         self._resize(start + len(sources))
         rows = torch.arange(start, self.count, device=sources.device)
         self.copy(sources, rows)
-        for name in (*_MOMENTS, "stats"):
+        for name in (*_MOMENTS, *self._named("stat")):
             self._buffers[name][start : self.count] = 0
         if len(sources):
             torch.cuda.empty_cache()  # each round's step buffers would stay there, outgrown
@@ -106,7 +124,7 @@ class SplatState:
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """Overwrite the parameters of rows `targets [K]` with those of other rows `sources [K]`."""
-        self._move(_PARAMS, sources, targets)
+        self._move((*_PARAMS, *self._named("buffers.")), sources, targets)
 
     def clear_moments(self, rows: Tensor) -> None:
         for name in _MOMENTS:
@@ -129,8 +147,13 @@ class SplatState:
         count = len(saved["stats"])
         self.reserve(count)
         for name, buffer in self._buffers.items():
-            buffer[:count] = saved[name].to(buffer.dtype)
+            # A resumed run may ask for a statistic that it did not keep so far.
+            is_new = name.startswith("statistics.") and name not in saved
+            buffer[:count] = 0 if is_new else saved[name].to(buffer.dtype)
         self._resize(count)
+
+    def _named(self, prefix: str) -> list[str]:
+        return [name for name in self._buffers if name.startswith(prefix)]
 
     def _move(self, names: Iterable[str], sources: Tensor, targets: Tensor) -> None:
         chunks = list(zip(sources.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
@@ -142,6 +165,11 @@ class SplatState:
     def _resize(self, count: int) -> None:
         self.count = count
         self.stats = self._buffers["stats"][:count]
+        self.statistics, self.buffers = (
+            {name.removeprefix(prefix): self._buffers[name][:count] for name in self._named(prefix)}
+            for prefix in ("statistics.", "buffers.")
+        )
+        self.statistics |= {self._gradient_name: self.stats[:, 0], "views": self.stats[:, 1]}
         self.params, self.exp_avg, self.exp_avg_sq = (
             Gaussians(*(self._buffers[f"{group}.{field}"][:count] for field in Gaussians._fields))
             for group in _GROUPS

@@ -1,5 +1,6 @@
 """The one training step, whatever the backend, rasterizer, tiling mode or number of ranks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,25 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splatlab.corrections.base import Correction, Crop
 from splatlab.data.pixels import Pixels
-from splatlab.data.tiles import Tile, View
+from splatlab.data.tiles import HALO, Tile, View
 from splatlab.data.upload import Uploads
 from splatlab.distributed.ranks import ALONE, Ranks
-from splatlab.geometry.camera import Box, Poses
+from splatlab.errors import require
+from splatlab.geometry.camera import Poses
 from splatlab.losses import ImageLoss, Target
-from splatlab.ops.photometric import Color, Photo
-from splatlab.ops.screen import Blend, Channels, Rendering
+from splatlab.ops.photometric import Color, Photo, composite
+from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.stages import stage
 from splatlab.splats.backend import Backend, Projection
 from splatlab.splats.exchange import exchange
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import Rasterizer
 
-# (view's place in the batch, rgb [H, W, 3], its box in the photo, photo's width and height)
-# -> (corrected rgb, a call that turns the gradient of that into the gradient of rgb)
-ColorCorrection = Callable[
-    [int, Tensor, Box, tuple[int, int]], tuple[Tensor, Callable[[Tensor], Tensor]]
-]
+ErrorMap = Callable[[Tensor, Tensor], Tensor]  # [H, W], from a render and its photo [H, W, 3]
 
 
 class Gradients(NamedTuple):
@@ -35,6 +34,17 @@ class Gradients(NamedTuple):
     projection: Projection  # its screen gradients are complete
     losses: Tensor  # [len(loss_names) + 1]; the last is left for the regularisers
     skip: Tensor  # float32 scalar: 1 if the loss is not finite
+    weighed: Sequence[Tensor]  # if asked for, each view's [M, 2]: weight, and weight × error
+
+
+class Request(NamedTuple):
+    """What a step is to work out, beyond the splats' gradients."""
+
+    step: int = 0  # for the losses to see
+    absgrad: bool = False
+    weights: bool = False
+    error_map: ErrorMap | None = None
+    pose_gradient: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,8 @@ class TiledStep:
     backend: Backend
     rasterizer: Rasterizer
     losses: Sequence[ImageLoss]
-    correct: ColorCorrection | None = None
-    absgrad: bool = False
-    pose_gradient: bool = False
+    corrections: Sequence[Correction] = ()  # in the order in which they apply, each begun
     ranks: Ranks = ALONE
-    correction_grads: Callable[[], Sequence[Tensor]] = tuple  # what `correct` adds to
 
     @cached_property
     def loss_names(self) -> tuple[str, ...]:
@@ -59,61 +66,74 @@ class TiledStep:
         poses: Poses,
         backgrounds: Sequence[Color],
         sh_degree: int,
+        request: Request = Request(),  # noqa: B008
     ) -> Gradients:
         """Differentiate this rank's tiles, and add the other ranks' gradients and losses."""
+        if self._halo > HALO:
+            views = [view.retiled(view.grid, self._halo) for view in views]
+        channels = Channels(self._needs_depth, request.absgrad)
         with self.ranks.sharing_out_of_memory():
-            projection, totals = self._own_tiles(gaussians, views, poses, backgrounds, sh_degree)
+            shares = self.ranks.shares([view.tiles for view in views])
+            uploads = Uploads((tile for tiles in shares for tile in tiles), gaussians.means.device)
+            cameras = [view.camera for view in views]
+            projection = self.backend.project(
+                gaussians, cameras, poses, sh_degree, request.pose_gradient
+            )
+            totals = gaussians.means.new_zeros(len(self.loss_names) + 1)
+            weighed = []
+            if request.weights or request.error_map:
+                weighed = [splats.new_zeros(len(splats), 2) for splats in projection.splats]
+
+            for slot, (view, tiles) in enumerate(zip(views, shares, strict=True)):
+                boxes = [tile.box for tile in tiles]
+                renders = self.rasterizer(projection.splats[slot], boxes, channels)
+                sums = (totals, projection.grads[slot], weighed[slot] if weighed else None)
+                for tile, render in zip(tiles, renders, strict=True):
+                    target = _target(view, tile, next(uploads), backgrounds[slot], len(views))
+                    target = target._replace(step=request.step)
+                    self._add_tile(render(), slot, view, tile, target, request.error_map, *sums)
         if self.ranks is not ALONE:
             with stage("exchange"):
-                exchange(self.ranks, projection, self._channels, [totals, *self.correction_grads()])
+                dense = [totals, *(t for part in self.corrections for t in part.tile_sums())]
+                exchange(self.ranks, projection, channels, weighed, dense)
         skip = totals.sum().mul_(0).nan_to_num_(1).float()
-        return Gradients(projection, totals, skip)
+        return Gradients(projection, totals, skip, weighed)
 
     @cached_property
-    def _channels(self) -> Channels:
-        return Channels(any(loss.needs_depth for loss in self.losses), self.absgrad)
+    def _needs_depth(self) -> bool:
+        return any(loss.needs_depth for loss in self.losses)
 
-    def _own_tiles(
-        self,
-        gaussians: Gaussians,
-        views: Sequence[View],
-        poses: Poses,
-        backgrounds: Sequence[Color],
-        sh_degree: int,
-    ) -> tuple[Projection, Tensor]:
-        """Project once, then blend, correct, compare and differentiate a tile at a time."""
-        shares = self.ranks.shares([view.tiles for view in views])
-        uploads = Uploads((tile for tiles in shares for tile in tiles), gaussians.means.device)
-        cameras = [view.camera for view in views]
-        projection = self.backend.project(gaussians, cameras, poses, sh_degree, self.pose_gradient)
-        totals = gaussians.means.new_zeros(len(self.loss_names) + 1)
+    @cached_property
+    def _halo(self) -> int:
+        """Every term that looks at a tile's own pixels must see all that it looks at."""
+        return 2 * max(loss.reach for loss in self.losses)
 
-        for slot, (view, background) in enumerate(zip(views, backgrounds, strict=True)):
-            boxes = [tile.box for tile in shares[slot]]
-            renders = self.rasterizer(projection.splats[slot], boxes, self._channels)
-            for tile, render in zip(shares[slot], renders, strict=True):
-                target = _target(view, tile, next(uploads), background, len(views))
-                self._tile_loss(render(), slot, view, tile, target, totals, projection.grads[slot])
-        return projection, totals
-
-    def _tile_loss(
+    def _add_tile(
         self,
         blend: Blend,
         slot: int,
         view: View,
         tile: Tile,
         target: Target,
+        error_map: ErrorMap | None,
         totals: Tensor,
-        into: Tensor,
+        grads: Tensor,
+        weighed: Tensor | None,
     ) -> None:
-        if self.correct is None:
-            grad = self._compare(blend.rendering, target, totals)
-        else:
-            place = view.in_photo(tile.box)
-            rgb, uncorrect = self.correct(slot, blend.rendering.rgb, place, view.photo_size)
-            grad = self._compare(blend.rendering._replace(rgb=rgb), target, totals)
-            grad = grad._replace(rgb=uncorrect(grad.rgb))
-        blend.pullback(grad, into)
+        """Correct, compare and differentiate one tile."""
+        rgb, pullbacks = blend.rendering.rgb, []
+        crop = Crop(view.in_photo(tile.box), view.photo_size, target.photo.rgb)
+        for correction in self.corrections:
+            rgb, pullback = correction.apply(slot, rgb, crop)
+            pullbacks.append(pullback)
+        corrected = blend.rendering._replace(rgb=rgb)
+        grad = self._compare(corrected, target, totals)
+        for pullback in reversed(pullbacks):
+            grad = grad._replace(rgb=pullback(grad.rgb))
+        weighing = None
+        if weighed is not None:
+            weighing = Weighing(_weight_maps(corrected, target, view, error_map), weighed)
+        blend.pullback(grad, grads, weighing)
 
     def _compare(self, rendering: Rendering, target: Target, totals: Tensor) -> Rendering:
         grads, start = [], 0
@@ -128,9 +148,31 @@ class TiledStep:
 
 
 def _target(view: View, tile: Tile, pixels: Pixels, background: Color, views: int) -> Target:
-    photo = Photo(pixels.rgb, pixels.alpha, pixels.mask, background)
-    weights = (1 / (max(count, 1) * views) for count in view.counts)
-    return Target(photo, pixels.depth, tile.own.relative_to(tile.box), *weights)
+    return Target(
+        Photo(pixels.rgb, pixels.alpha, pixels.mask, background),
+        pixels.depth,
+        tile.own.relative_to(tile.box),
+        *(1 / (max(count, 1) * views) for count in view.counts),
+        photo_id=view.photo_id,
+        camera=tile.camera,
+        is_tile=len(view.tiles) > 1,
+    )
+
+
+def _weight_maps(
+    rendering: Rendering, target: Target, view: View, error_map: ErrorMap | None
+) -> Tensor:
+    """`[H, W, 2]`: a pixel's share of the photo, and that times its error. Zero on the halo."""
+    maps = rendering.alpha.new_zeros(*rendering.alpha.shape, 2)
+    own, share = maps[target.own.slices], 1 / math.prod(view.photo_size)
+    own[..., 0] = share
+    if error_map is not None:
+        errors = error_map(*composite(rendering, target.photo))
+        require(errors.shape == rendering.alpha.shape, "A strategy's error_map must be [H, W].")
+        torch.mul(errors[target.own.slices], share, out=own[..., 1])
+    if target.photo.mask is not None:
+        maps *= target.photo.mask[..., None]
+    return maps
 
 
 def statistic_scales(views: Sequence[View]) -> list[tuple[float, float]]:

@@ -15,7 +15,7 @@ from splatlab.ops import projection, screen
 from splatlab.ops.projection import Footprints
 from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats import gsplat_ops
-from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update
+from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_penalty
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
@@ -98,10 +98,14 @@ class StockProjection:
         parameter_losses: Sequence[ParameterLoss],
         ranks: Ranks,
     ) -> None:
-        self._leaves, self._poses, self._ids, self._outputs = leaves, poses, ids, outputs
+        self._leaves, self._poses, self.rows, self._outputs = leaves, poses, ids, outputs
         self._parameter_losses, self._ranks = parameter_losses, ranks
         self.splats = [output.detach() for output in outputs]
         self.grads = [torch.zeros_like(splats) for splats in self.splats]
+
+    def pose_gradient(self) -> Poses:
+        grads = torch.autograd.grad(self._outputs, self._poses, self.grads, materialize_grads=True)
+        return Poses(*grads)
 
     def update(self, state: SplatState, update: Update) -> Poses | None:
         for screen_grads in self.grads:
@@ -109,8 +113,16 @@ class StockProjection:
         grads, pose_grads = self._differentiate(update)
         self._ranks.broadcast(self._order_dependent(grads))
         stats = self._statistics(state, update)
-
-        _adam(state, grads, update)
+        rates = update.learning_rates
+        if update.means_per_size:  # Adam takes one rate, so it steps zeros that are then scaled
+            sizes = state.params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
+            params = state.params._replace(means=torch.zeros_like(state.params.means))
+            _adam(state, params, grads, (1.0, *rates[1:]), update)
+            state.params.means.addcmul_(
+                params.means, sizes.mul_(update.means_per_size).add_(rates[0])
+            )
+        else:
+            _adam(state, state.params, grads, rates, update)
         del grads  # what follows needs far less memory than this frees
         applies = 1 - update.skip
         if stats is not None:
@@ -121,8 +133,9 @@ class StockProjection:
 
     def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:
         leaves, with_poses = self._leaves, self._poses.centers.requires_grad
+        losses = self._parameter_losses
+        penalties = [parameter_penalty(losses, leaves)] if losses else []
         with torch.enable_grad():
-            penalties = [loss(leaves) for loss in self._parameter_losses]
             if update.opacity_regularizer and leaves.rows:
                 opacity = leaves.logit_opacities.sigmoid().mean()
                 penalties.append(update.opacity_regularizer * opacity)
@@ -148,7 +161,7 @@ class StockProjection:
             return grads  # they may do anything
         if not grads.means.is_cuda:
             return ()
-        if len(self._ids) > 2 and self._ids[0] is not None:  # one gather shades all packed views
+        if len(self.rows) > 2 and self.rows[0] is not None:  # one gather shades all packed views
             return grads.means, grads.sh_dc, grads.sh_rest
         return (grads.means,)  # gsplat's SH add to the direction once for each colour
 
@@ -156,7 +169,7 @@ class StockProjection:
         if update.stat_scales is None:
             return None
         stats = torch.zeros_like(state.stats)
-        views = zip(self._ids, self.splats, self.grads, update.stat_scales, strict=True)
+        views = zip(self.rows, self.splats, self.grads, update.stat_scales, strict=True)
         for ids, splats, grads, (x_scale, y_scale) in views:
             x, y = grads[:, screen.ABS_MEAN if update.absgrad else screen.MEAN].unbind(1)
             seen = splats[:, screen.RADII.start].sign()
@@ -180,14 +193,21 @@ def _zero_non_finite(values: Tensor) -> None:
     values.nan_to_num_(0, 0, 0)
 
 
-def _adam(state: SplatState, grads: Gaussians, update: Update) -> None:
+def _adam(
+    state: SplatState, params: Gaussians, grads: Gaussians, rates: Sequence[float], update: Update
+) -> None:
     steps = update.skip.new_full((len(grads),), update.number - 1, dtype=torch.float32)
-    tensors = zip(state.params, grads, state.exp_avg, state.exp_avg_sq, strict=True)
-    for group, step, lr in zip(tensors, steps, update.learning_rates, strict=True):
+    tensors = zip(params, grads, state.exp_avg, state.exp_avg_sq, strict=True)
+    for group, step, lr in zip(tensors, steps, rates, strict=True):
         param, grad, exp_avg, exp_avg_sq = ([tensor] for tensor in group)
         if param[0].numel():
             adam(
-                *(param, grad, exp_avg, exp_avg_sq, [], [step]),
+                param,
+                grad,
+                exp_avg,
+                exp_avg_sq,
+                [],
+                [step],
                 fused=True,
                 found_inf=update.skip,
                 lr=lr,

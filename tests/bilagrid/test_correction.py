@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from splatlab.corrections.base import Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection, GridUpdate
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box
@@ -11,6 +12,13 @@ SIZE = (23, 14)
 WHOLE = Box(0, 0, *SIZE)
 TILES = [Box(0, 0, 9, 14), Box(9, 0, 23, 5), Box(9, 5, 23, 14)]
 each_update = pytest.mark.parametrize("update", GridUpdate)
+
+
+def end_step(correction, *arguments, **options):
+    """Returns the penalty."""
+    penalty = correction.grids.new_zeros(())
+    correction.update(StepEnd(*arguments, **options, penalties=penalty))
+    return penalty
 
 
 def make(update, device="cpu", dtype=torch.float64, use_cuda=False):
@@ -29,7 +37,7 @@ def run_tiles(correction, ids, rgb, weights):
     for slot in range(len(ids)):
         for box in TILES:
             out[slot][box.slices], pullback = correction.apply(
-                slot, rgb[slot][box.slices], box, SIZE
+                slot, rgb[slot][box.slices], Crop(box, SIZE)
             )
             d_rgb[slot][box.slices] = pullback(weights[slot][box.slices])
     return out, d_rgb
@@ -55,7 +63,7 @@ def test_tiles_add_up_to_autograd_on_whole_photos(update):
     variation = 10 * total_variation(grids if update is GridUpdate.all else grids[[0, 2]])
     gradients = torch.autograd.grad((weights * out).sum() + variation, (rgb, grids))
     assert_near(found, [out, *gradients], 1e-12)
-    assert_near([correction.update(0, 0.0, torch.zeros(1))], [variation], 1e-12)
+    assert_near([end_step(correction, 0, 0.0, torch.zeros(1))], [variation], 1e-12)
 
 
 @each_update
@@ -67,7 +75,7 @@ def test_kernels_follow_the_torch_path(kernel_device, update):
         for correction in (ours, twin):
             skip = torch.full((1,), float(step == 2), device=correction.grids.device)
             outputs = *run_tiles(correction, ids, *inputs), correction.gradient()
-            variation = correction.update(step, step / 4, skip, lr_scale=1.5)
+            variation = end_step(correction, step, step / 4, skip, lr_scale=1.5)
             results.append([*outputs, variation])
         assert_near(*results, 1e-4)
     assert_near(ours.state_dict().values(), twin.state_dict().values(), 1e-3)
@@ -80,7 +88,7 @@ def test_a_skipped_step_changes_nothing(kernel_device, update):
         correction = make(update, kernel_device, torch.float32, use_cuda)
         before, (rgb, weights) = snapshot(correction), batch(1)
         run_tiles(correction, [1], rgb, weights * torch.nan)
-        correction.update(5, 0.1, torch.full((1,), torch.nan, device=kernel_device))
+        end_step(correction, 5, 0.1, torch.full((1,), torch.nan, device=kernel_device))
         assert all(map(torch.equal, correction.state_dict().values(), before.values()))
 
 
@@ -88,7 +96,7 @@ def test_own_leaves_other_grids_alone():
     correction = make(GridUpdate.own)
     before = correction.grids.clone()
     run_tiles(correction, [2, 2], *batch(2))
-    correction.update(0, 0.0, torch.zeros(1))
+    end_step(correction, 0, 0.0, torch.zeros(1))
     assert (correction.grids != before).flatten(1).any(1).tolist() == [False, False, True, False]
     assert correction.state_dict()["steps"][:, 0].tolist() == [0, 0, 1, 0]
 
@@ -101,9 +109,9 @@ def fit_gains(update, gains, steps):
     for step in range(steps):
         photo = step % len(gains)
         correction.begin([photo])
-        out, pullback = correction.apply(0, rgb, WHOLE, SIZE)
+        out, pullback = correction.apply(0, rgb, Crop(WHOLE, SIZE))
         pullback((out - gains[photo] * rgb).sign() / out.numel())
-        correction.update(step, step / steps, torch.zeros(1))
+        end_step(correction, step, step / steps, torch.zeros(1))
     return correction.grids - identity_grids(1, 2, 2, 2)
 
 
@@ -126,7 +134,7 @@ def test_resumes_from_its_state_dict(update):
 
     def step(correction):
         run_tiles(correction, [1], *inputs)
-        correction.update(3, 0.5, torch.zeros(1))
+        end_step(correction, 3, 0.5, torch.zeros(1))
 
     step(first)
     second.load_state_dict(snapshot(first))
@@ -141,11 +149,11 @@ def test_wrong_input():
         GridConfig(levels=1)
     with pytest.raises(SplatlabError, match="ids below 4"):
         correction.begin([4])
-    with pytest.raises(SplatlabError, match="do not fit this run"):
+    with pytest.raises(SplatlabError, match="does not fit this run"):
         correction.load_state_dict(snapshot(correction) | {"drift": torch.zeros(3)})
     correction.begin([0])
     with pytest.raises(SplatlabError, match="not the crop"):
-        correction.apply(0, torch.rand(14, 23, 3), TILES[0], SIZE)
+        correction.apply(0, torch.rand(14, 23, 3), Crop(TILES[0], SIZE))
 
 
 @pytest.mark.gpu
@@ -157,7 +165,7 @@ def test_a_step_never_synchronises(update):
     torch.cuda.set_sync_debug_mode("error")
     try:
         run_tiles(correction, [1], *inputs)
-        correction.update(0, 0.0, skip)
+        end_step(correction, 0, 0.0, skip)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(correction.grids, before)

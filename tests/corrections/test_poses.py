@@ -3,6 +3,7 @@ import io
 import pytest
 import torch
 
+from splatlab.corrections.base import StepEnd
 from splatlab.corrections.poses import PoseConfig, PoseRefiner
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Poses
@@ -15,6 +16,11 @@ FAST = PoseConfig(lr=0.05, weight_decay=0.1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def update(refiner, ids, grads, progress, skip, lr_scale=1.0):
+    refiner.begin(ids)
+    refiner.update(StepEnd(0, progress, skip, lr_scale, pose_grads=grads))
 
 
 def random_poses(count):
@@ -53,7 +59,7 @@ def test_the_torch_path_is_autograd_and_adam():
         adam.param_groups[0]["lr"] = 2 * FAST.lr * 0.01 ** (step / 12)
         adam.step()
         with torch.no_grad():
-            refiner.update(ids, grads, step / 12, torch.zeros(1), lr_scale=2)
+            update(refiner, ids, grads, step / 12, torch.zeros(1), lr_scale=2)
     torch.testing.assert_close(refiner.deltas, deltas, rtol=0, atol=1e-11)
     expected = plain_poses(bases, deltas).world_to_cam.inverse()
     torch.testing.assert_close(refiner.cam_to_world(), expected, rtol=0, atol=1e-11)
@@ -62,16 +68,18 @@ def test_the_torch_path_is_autograd_and_adam():
 @pytest.mark.parametrize("views", [0, 1, 16, 70])
 def test_the_kernels_match_the_torch_path(kernel_device, views):
     bases = random_poses(67)
-    twin = PoseRefiner(bases, FAST, use_cuda=False)
-    refiner = PoseRefiner(bases.to(kernel_device, torch.float32), FAST, use_cuda=True)
+    directions = torch.randn(67, 6, 6).double() if views > 1 else None
+    twin = PoseRefiner(bases, FAST, False, directions)
+    ours = [None if x is None else x.to(kernel_device, torch.float32) for x in (bases, directions)]
+    refiner = PoseRefiner(ours[0], FAST, True, ours[1])
     twin.deltas.normal_(std=0.5)
     refiner.load_state_dict(twin.state_dict())
     close = {"rtol": 1e-4, "atol": 1e-5, "check_device": False, "check_dtype": False}
     for step in range(5):
         ids, grads = torch.randint(67, (views,)).tolist(), random_grads(views, kernel_device)
         torch.testing.assert_close(refiner.poses(ids), twin.poses(ids), **close)
-        refiner.update(ids, grads, step / 5, torch.zeros(1, device=kernel_device))
-        twin.update(ids, Poses(*(g.cpu().double() for g in grads)), step / 5, torch.zeros(1))
+        update(refiner, ids, grads, step / 5, torch.zeros(1, device=kernel_device))
+        update(twin, ids, Poses(*(g.cpu().double() for g in grads)), step / 5, torch.zeros(1))
         torch.testing.assert_close(refiner.state_dict(), twin.state_dict(), **close)
 
 
@@ -86,8 +94,8 @@ def pair(kernel_device, use_cuda):
 def test_skip_changes_nothing(kernel_device, pair, flag):
     grads = random_grads(2, kernel_device)
     for refiner in pair:
-        refiner.update([0, 1], grads, 0, torch.zeros(1, device=kernel_device))
-    pair[0].update([0, 1], grads, 0, torch.tensor([flag], device=kernel_device))
+        update(refiner, [0, 1], grads, 0, torch.zeros(1, device=kernel_device))
+    update(pair[0], [0, 1], grads, 0, torch.tensor([flag], device=kernel_device))
     torch.testing.assert_close(pair[0].state_dict(), pair[1].state_dict(), rtol=0, atol=0)
 
 
@@ -96,8 +104,8 @@ def test_skip_changes_nothing(kernel_device, pair, flag):
 def test_a_broken_view_is_left_out(kernel_device, pair, bad):
     grads, go = random_grads(3, kernel_device), torch.zeros(1, device=kernel_device)
     grads.world_to_cam[1, 0, 1] = grads.centers[2, 0] = bad
-    pair[0].update([0, 0, 2], grads, 0, go)
-    pair[1].update([0], Poses(*(grad[:1] for grad in grads)), 0, go)
+    update(pair[0], [0, 0, 2], grads, 0, go)
+    update(pair[1], [0], Poses(*(grad[:1] for grad in grads)), 0, go)
     torch.testing.assert_close(pair[0].state_dict(), pair[1].state_dict())
     assert pair[0].deltas[0].all()
 
@@ -105,13 +113,13 @@ def test_a_broken_view_is_left_out(kernel_device, pair, bad):
 @both_paths
 def test_resuming_continues_the_same_way(kernel_device, pair):
     go, file = torch.zeros(1, device=kernel_device), io.BytesIO()
-    pair[0].update([0, 2], random_grads(2, kernel_device), 0, go)
+    update(pair[0], [0, 2], random_grads(2, kernel_device), 0, go)
     torch.save(pair[0].state_dict(), file)
     file.seek(0)
     pair[1].load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
     grads = random_grads(1, kernel_device)
     for refiner in pair:
-        refiner.update([2], grads, 0.5, go)
+        update(refiner, [2], grads, 0.5, go)
     assert torch.equal(pair[0].deltas, pair[1].deltas)
 
 
@@ -123,7 +131,7 @@ def test_descent_finds_the_true_poses(kernel_device, pair):
     for step in range(150):
         poses = refiner.poses([0, 1, 2])
         grads = Poses(*(1000 * (pose - goal) for pose, goal in zip(poses, true, strict=True)))
-        refiner.update([0, 1, 2], grads, step / 300, go)
+        update(refiner, [0, 1, 2], grads, step / 300, go)
     torch.testing.assert_close(refiner.deltas, pair[1].deltas, rtol=0, atol=0.005)
 
 
@@ -134,10 +142,10 @@ def test_bad_input_is_refused(kernel_device, pair):
         with pytest.raises(SplatlabError, match=f"no pose {photo}"):
             refiner.poses([0, photo])
     with pytest.raises(SplatlabError, match=r"must be \[2, 4, 4\]"):
-        refiner.update([0, 1], random_grads(1, kernel_device), 0, go)
+        update(refiner, [0, 1], random_grads(1, kernel_device), 0, go)
     with pytest.raises(SplatlabError, match="one element"):
-        refiner.update([0], random_grads(1, kernel_device), 0, go[:0])
-    with pytest.raises(SplatlabError, match="3 training photos"):
+        update(refiner, [0], random_grads(1, kernel_device), 0, go[:0])
+    with pytest.raises(SplatlabError, match=r"should be \(3, 6\)"):
         refiner.load_state_dict(PoseRefiner(random_poses(1), FAST, False).state_dict())
 
 

@@ -22,7 +22,7 @@ from splatlab.models.splat.module import SplatModule
 from splatlab.run.train import train
 from splatlab.splats.fused import FusedBackend
 from splatlab.splats.rasterizers import torch_rasterizer
-from splatlab.splats.step import TiledStep
+from splatlab.splats.step import Request, TiledStep
 from splatlab.splats.stock import StockBackend
 from tests.run.ranks import assert_identical, replicas_after
 from tests.run.runs import EVENTFUL, QUICK, history, metrics_of, saved
@@ -131,19 +131,21 @@ class Doubling(Ranks):
         buffer *= 2
 
 
-def differentiate(step, device):
+def differentiate(step, device, absgrad=True):
     gaussians, camera = cases.random_gaussians(200, device=device), cases.random_camera(48, 40)
     view = make_view(0, camera, cases.random_pixels(camera, extras=True), 2)
     poses = cases.poses_of([camera], gaussians.means)
-    return step.differentiate(gaussians, [view], poses, [(0.0, 0.0, 0.0)], 3)
+    return step.differentiate(
+        gaussians, [view], poses, [(0.0, 0.0, 0.0)], 3, Request(absgrad=absgrad)
+    )
 
 
 @pytest.mark.parametrize(("absgrad", "depth"), [(0, 0), (1, 0), (0, 1)])
 def test_only_the_visible_splats_gradients_travel(absgrad, depth):
     losses = [PhotometricLoss(0.2), *[DepthLoss(0.1)] * depth]
-    alone = TiledStep(StockBackend(packed=False), torch_rasterizer, losses, absgrad=bool(absgrad))
-    expected = differentiate(alone, "cpu")
-    doubled = differentiate(replace(alone, ranks=(ranks := Doubling())), "cpu")
+    alone = TiledStep(StockBackend(packed=False), torch_rasterizer, losses)
+    expected = differentiate(alone, "cpu", bool(absgrad))
+    doubled = differentiate(replace(alone, ranks=(ranks := Doubling())), "cpu", bool(absgrad))
     assert torch.equal(doubled.projection.grads[0], 2 * expected.projection.grads[0])
     assert torch.equal(doubled.losses, 2 * expected.losses)
     visible = int(expected.projection.splats[0][:, 10].count_nonzero())
@@ -191,7 +193,7 @@ def test_a_step_passes_through_nccl():
     group = Group(rendezvous.gloo_backend(store, "steps", place, timedelta(minutes=1)))
     group.nccl = rendezvous.nccl_backend(store, place, device)
     try:
-        alone = TiledStep(FusedBackend(), torch_rasterizer, [PhotometricLoss(0.2)], absgrad=True)
+        alone = TiledStep(FusedBackend(), torch_rasterizer, [PhotometricLoss(0.2)])
         expected, summed = (differentiate(s, device) for s in (alone, replace(alone, ranks=group)))
         cases.assert_near(summed.projection.grads[0], expected.projection.grads[0], 1e-4)
         assert group.agreed(torch.arange(3, device=device)).tolist() == [0, 1, 2]

@@ -11,7 +11,7 @@ from splatlab.splats import rasterizers
 from splatlab.splats.fused import FusedBackend
 from splatlab.splats.gsplat_build import load_gsplat
 from splatlab.splats.state import SplatState
-from splatlab.splats.step import TiledStep, statistic_scales
+from splatlab.splats.step import Request, TiledStep, statistic_scales
 from splatlab.splats.stock import StockBackend
 from tests.splats import cases, untiled
 from tests.splats.cases import assert_near
@@ -87,10 +87,12 @@ def test_tiled_gradients_equal_gsplats_untiled_ones(variant, grid, antialiased):
 
     backend, options, rasterizer, cuda_loss = VARIANTS[variant]
     parts = (backend(antialiased, **options), getattr(rasterizers, rasterizer))
-    step = TiledStep(*parts, [PhotometricLoss(0.2, cuda_loss)], absgrad=True, pose_gradient=True)
+    step = TiledStep(*parts, [PhotometricLoss(0.2, cuda_loss)])
     views = [make_view(0, CAMERA, pixels, grid).pin_memory()]
     poses = cases.poses_of([CAMERA], state.params.means)
-    result = step.differentiate(state.params, views, poses, [background], 3)
+    result = step.differentiate(
+        state.params, views, poses, [background], 3, Request(absgrad=True, pose_gradient=True)
+    )
     update = cases.make_update(poses.centers, stat_scales=statistic_scales(views), absgrad=True)
     pose_grads = result.projection.update(state, update)
 

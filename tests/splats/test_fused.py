@@ -27,7 +27,7 @@ def step(backend, state, cameras, degree, number=1, **changes):
     noise = torch.randn(like.shape, generator=generator).to(like)
     scales = [(3.0 + i, 2.0) for i in range(len(cameras))]
     settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
-    settings |= {"scale_regularizer": 50.0, "number": number} | changes
+    settings |= {"scale_regularizer": 50.0, "number": number, "means_per_size": 0.02} | changes
     update = cases.make_update(like, **settings)
     return seen, projection.update(state, update), update.regularizers
 
@@ -73,6 +73,33 @@ def test_low_stored_degrees(kernel_device, stored):
     step(StockBackend(packed=False), twin, CAMERAS[:1], stored)
     found, expected = (torch.cat([s.exp_avg.sh_dc, s.exp_avg.sh_rest], 1) for s in (state, twin))
     assert_near(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize("degree", [0, 3])
+def test_losses_on_the_parameters_equal_the_stock_step(kernel_device, degree):
+    losses = [lambda g: g.sh_rest.square().sum(), lambda g: (g.quats[:, :3] * g.means).sum()]
+    state, twin = states(kernel_device)
+    *_, found = step(FusedBackend(parameter_losses=losses), state, CAMERAS[:1], degree)
+    stock = StockBackend(packed=False, parameter_losses=losses)
+    *_, expected = step(stock, twin, CAMERAS[:1], degree)
+    assert_near(found, expected, 1e-5)
+    for name, moment, wanted in zip(twin.exp_avg._fields, state.exp_avg, twin.exp_avg, strict=True):
+        assert_near(moment, wanted, 1e-3, name)
+
+
+def test_the_pose_gradient_alone_leaves_the_splats_as_they_are(kernel_device):
+    results = []
+    for backend, state in zip(
+        (FusedBackend(), StockBackend(packed=False)), states(kernel_device), strict=True
+    ):
+        before, like = state.state_dict(), state.params.means
+        projection = backend.project(state.params, CAMERAS, cases.poses_of(CAMERAS, like), 3, True)
+        for splats, grads in zip(projection.splats, projection.grads, strict=True):
+            grads += splats[:, screen.RADII.start, None] > 0
+        results.append(projection.pose_gradient())
+        assert all(torch.equal(value, before[name]) for name, value in state.state_dict().items())
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected, 1e-3)
 
 
 def test_skipping_changes_nothing(kernel_device):

@@ -6,7 +6,7 @@ import torch
 from splatlab.data.tiles import grid_boxes
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, screen, tile_sorter
-from splatlab.ops.screen import Channels, Rendering
+from splatlab.ops.screen import Channels, Rendering, Weighing
 from splatlab.splats import rasterizers
 from tests.splats import cases
 from tests.splats.cases import assert_near
@@ -54,6 +54,36 @@ def test_our_blending(kernel_device, channels, grid):
 def test_gsplat_blending(name, channels):
     boxes = [*grid_boxes(CAMERA, 2), Box(9000, 9000, 9020, 9020)]
     check(getattr(rasterizers, name), "cuda", channels, boxes)
+
+
+def weigh(rasterizer, splats):
+    """Each splat's weight times two maps, and the gradient that the same pullbacks give."""
+    generator = torch.Generator().manual_seed(0)
+    sums, grads = splats.new_zeros(len(splats), 2), torch.zeros_like(splats)
+    for render in rasterizer(splats, grid_boxes(CAMERA, 2), Channels(absgrad=True)):
+        (rgb, alpha, _), pullback = render()
+        d_rgb = torch.rand(rgb.shape, generator=generator).to(splats)
+        pullback(Rendering(d_rgb, 0 * alpha), grads, Weighing(d_rgb[..., :2].contiguous(), sums))
+    return sums, grads
+
+
+def check_weighing(rasterizer, device):
+    splats = cases.screen_splats(cases.random_gaussians(300, size=0.1), CAMERA)
+    expected, expected_grads = weigh(rasterizers.torch_rasterizer, splats.double())
+    assert_near(expected, expected_grads[:, screen.RGB][:, :2], 1e-12)
+    sums, grads = weigh(rasterizer, splats.to(device))
+    assert_near(sums, expected, 1e-4)
+    assert_near(grads, expected_grads, 5e-4)
+
+
+def test_our_weighing(kernel_device):
+    check_weighing(rasterizers.cuda_rasterizer, kernel_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gsplat_rasterizer", "binned_gsplat_rasterizer"])
+def test_gsplat_weighing(name):
+    check_weighing(getattr(rasterizers, name), "cuda")
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from splatlab.corrections.base import StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection
 from splatlab.corrections.poses import PoseConfig, PoseRefiner
 from splatlab.data.tiles import make_view
@@ -15,7 +16,7 @@ from splatlab.ops.pose_deltas import refined_cam_to_world
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import torch_rasterizer
 from splatlab.splats.state import SplatState
-from splatlab.splats.step import TiledStep, statistic_scales
+from splatlab.splats.step import Request, TiledStep, statistic_scales
 from splatlab.splats.stock import StockBackend
 from tests.splats import cases, untiled
 from tests.splats.cases import assert_near
@@ -74,12 +75,19 @@ def test_exact_tiles_add_up_to_the_untiled_step(grid, full, packed):
     views = [make_view(i, CAMERAS[i], cases.random_pixels(CAMERAS[i], full, i), grid) for i in ids]
     losses = [PhotometricLoss(0.2), DepthLoss(DEPTH_WEIGHT)] if full else [PhotometricLoss(0.2)]
     backend = StockBackend(antialiased=full, packed=packed)
-    step = TiledStep(backend, torch_rasterizer, losses, grids.apply, full, pose_gradient=True)
+    step = TiledStep(backend, torch_rasterizer, losses, [grids])
     state = SplatState(gaussians, CPU)
 
     grids.begin(ids)
     backgrounds = BACKGROUNDS[: len(ids)]
-    result = step.differentiate(state.params, views, refiner.poses(ids), backgrounds, sh_degree=3)
+    result = step.differentiate(
+        state.params,
+        views,
+        refiner.poses(ids),
+        backgrounds,
+        3,
+        Request(absgrad=full, pose_gradient=True),
+    )
     update = cases.make_update(
         gaussians.means,
         opacity_regularizer=OPACITY_WEIGHT,
@@ -94,7 +102,8 @@ def test_exact_tiles_add_up_to_the_untiled_step(grid, full, packed):
     found = {name: moment / (1 - 0.9) for name, moment in state.exp_avg._asdict().items()}
     found |= {"stats": state.stats, "grids": grids.gradient()}
     found["poses"] = refiner.gradient(ids, pose_grads)
-    found["loss"] = result.losses.sum() + grids.update(0, 0.0, result.skip)
+    grids.update(StepEnd(0, 0.0, result.skip, penalties=result.losses[-1:]))
+    found["loss"] = result.losses.sum()
     for name, expected in untiled_result(full).items():
         assert_near(found[name], expected, 1e-9, name)
 

@@ -5,8 +5,8 @@ from splatlab.ops.variants import KernelConfig, Op, Preset, Raster, Step
 from splatlab.ops.view_directions import PoseGradient
 
 
-def used(on_gpu=True, packed=True, parameter_losses=False, **settings):
-    kernels = KernelConfig(**settings).resolve(on_gpu, packed, parameter_losses)
+def used(on_gpu=True, packed=True, **settings):
+    kernels = KernelConfig(**settings).resolve(on_gpu, packed)
     return kernels.in_use(bilagrid=True, pose_opt=True)
 
 
@@ -22,9 +22,7 @@ def test_corrections_that_are_off_are_not_reported():
     assert list(reported) == ["step", "loss", "binning", "raster"]
 
 
-@pytest.mark.parametrize(
-    "setting", [{"pose": PoseGradient.indexed}, {"packed": False}, {"parameter_losses": True}]
-)
+@pytest.mark.parametrize("setting", [{"pose": PoseGradient.indexed}, {"packed": False}])
 def test_stock_only_settings_select_the_stock_step_or_are_refused(setting):
     assert used(**setting)["step"] == "stock"
     for fused in ({"preset": Preset.fused}, {"step": Step.fused}):

@@ -1,15 +1,19 @@
 """Putting a splat model together from its settings."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from splatlab.corrections.base import Correction, TrainedModule, as_correction
 from splatlab.corrections.bilateral_grid import GridCorrection
+from splatlab.corrections.camera_response import CameraResponse
 from splatlab.corrections.poses import PoseRefiner
+from splatlab.data.decode import decode
+from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
 from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.errors import require
@@ -19,12 +23,12 @@ from splatlab.models.splat.model import SplatModel
 from splatlab.ops.variants import KernelConfig, Kernels, Op, Raster, Step
 from splatlab.schedule import Schedule
 from splatlab.splats.backend import Backend, ParameterLoss
-from splatlab.splats.formats import read_ply
+from splatlab.splats.formats import read_splats
 from splatlab.splats.fused import FusedBackend
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.gsplat_build import load_gsplat
 from splatlab.splats.rasterizers import RASTERIZERS
-from splatlab.splats.seeding import seed_gaussians
+from splatlab.splats.seeding import covering_seeds, round_splats, seed_gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.step import TiledStep
 from splatlab.splats.stock import StockBackend
@@ -44,53 +48,74 @@ def assemble_splats(
     extra_losses: Sequence[ImageLoss | ParameterLoss] = (),
     gaussians: Gaussians | None = None,  # by default `init_ply`, or the scene's points
     ranks: Ranks = ALONE,
+    photos: Callable[[int], Pixels] | None = None,  # by index in the scene; by default decoded
+    corrections: Mapping[str, Correction | nn.Module] | None = None,  # the user's, by name
 ) -> SplatModel:
     parameter_losses = [loss for loss in extra_losses if not isinstance(loss, ImageLoss)]
-    kernels = kernel_config.resolve(device.type == "cuda", config.packed, bool(parameter_losses))
+    kernels = kernel_config.resolve(device.type == "cuda", config.packed)
     backend = _backend(config, kernels, parameter_losses, ranks)
     if device.type == "cuda" and (kernels.step is Step.stock or kernels.raster is Raster.gsplat):
         load_gsplat()  # fail, or build, before the first step
 
-    if gaussians is None:
-        gaussians = _first_gaussians(scene, config, strategy, seed)
+    if gaussians is None and config.init_ply is not None:
+        gaussians = _read_start(scene, config, strategy.max_gaussians)
     strategy = _capped_by_pixels(strategy, scene)
+    if gaussians is None:
+        photos = photos or (lambda index: decode(scene.photos[index].source))
+        gaussians = _seeded(scene, photos, config, strategy, seed, device)
     state = SplatState(gaussians, device, config.half_sh_moments, ranks)
-    dtype = gaussians.means.dtype
 
-    grids = refiner = None
-    if config.bilagrid:
-        use_cuda = kernels.bilagrid is Op.cuda
-        grids = GridCorrection(len(scene.train_ids), config.grids, device, dtype, use_cuda)
-    if config.pose_opt:
-        poses = np.stack([scene.photos[i].camera.cam_to_world for i in scene.train_ids])
-        cam_to_world = torch.tensor(poses, dtype=dtype, device=device)
-        refiner = PoseRefiner(cam_to_world, config.poses, kernels.pose_update is Op.cuda)
-
-    losses: list[ImageLoss] = [PhotometricLoss(config.ssim_weight, kernels.loss is Op.cuda)]
+    like = state.params.means
+    parts = _corrections(scene, config, kernels, like, corrections or {})
+    for index, loss in enumerate(extra_losses):
+        if isinstance(loss, nn.Module):
+            parts[f"losses.{index}"] = TrainedModule(loss.to(like))
+    image_losses = [loss for loss in extra_losses if isinstance(loss, ImageLoss)]
+    replaced = [name for loss in image_losses for name in loss.replaces]
+    losses: list[ImageLoss] = [
+        PhotometricLoss(config.ssim_weight, kernels.loss is Op.cuda, replaced)
+    ]
     if config.depth_weight:
         losses.append(DepthLoss(config.depth_weight))
-    losses += [loss for loss in extra_losses if isinstance(loss, ImageLoss)]
-    step = TiledStep(
-        backend,
-        RASTERIZERS[kernels.binning, kernels.raster],
-        losses,
-        correct=grids.apply if grids else None,
-        absgrad=strategy.uses_absgrad,
-        pose_gradient=config.pose_opt,
-        ranks=ranks,
-        correction_grads=grids.image_gradients if grids else tuple,
-    )
-    return SplatModel(scene, config, kernels, state, step, strategy, grids, refiner, schedule, seed)
+    rasterizer = RASTERIZERS[kernels.binning, kernels.raster]
+    step = TiledStep(backend, rasterizer, losses + image_losses, list(parts.values()), ranks)
+    return SplatModel(scene, config, kernels, state, step, strategy, parts, schedule, seed)
+
+
+def _corrections(
+    scene: Scene,
+    config: SplatConfig,
+    kernels: Kernels,
+    like: Tensor,
+    given: Mapping[str, Correction | nn.Module],
+) -> dict[str, Correction]:
+    """Each corrects what the ones before it have left."""
+    parts: dict[str, Correction] = {}
+    if config.pose_opt:
+        parts["poses"] = PoseRefiner.of_scene(
+            scene, config.poses, like, kernels.pose_update is Op.cuda
+        )
+    if config.exposure or config.vignetting:
+        use_cuda = kernels.response is Op.cuda
+        parts["response"] = CameraResponse(
+            scene, config.response, config.exposure, config.vignetting, like, use_cuda
+        )
+    if config.bilagrid:
+        photos, use_cuda = len(scene.train_ids), kernels.bilagrid is Op.cuda
+        parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, use_cuda)
+    for name, part in given.items():
+        parts[f"corrections.{name}"] = as_correction(name, part, len(scene.train_ids), like)
+    return parts
 
 
 def _backend(
     config: SplatConfig,
     kernels: Kernels,
     parameter_losses: Sequence[ParameterLoss],
-    ranks: Ranks = ALONE,
+    ranks: Ranks,
 ) -> Backend:
     if kernels.step is Step.fused:
-        return FusedBackend(config.antialiased, config.visible_only)
+        return FusedBackend(config.antialiased, config.visible_only, parameter_losses, ranks)
     for option in ("half_sh_moments", "visible_only"):
         require(not getattr(config, option), f"model.{option} needs kernels.step=fused, on a GPU.")
     return StockBackend(config.antialiased, config.packed, kernels.pose, parameter_losses, ranks)
@@ -109,19 +134,38 @@ def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:
     return replace(strategy, max_gaussians=cap)
 
 
-def _first_gaussians(scene: Scene, config: SplatConfig, strategy: Strategy, seed: int) -> Gaussians:
-    cap = strategy.max_gaussians
-    if config.init_ply is not None:
-        gaussians = read_ply(Path(config.init_ply).expanduser(), scene.frame, config.sh_degree)
-        require(gaussians.rows > 0, f"{config.init_ply} holds no splats to start from.")
-        require(
-            cap is None or gaussians.rows <= cap,
-            f"{config.init_ply} holds {gaussians.rows} splats: raise strategy.max_gaussians={cap}.",
+def _read_start(scene: Scene, config: SplatConfig, cap: int | None) -> Gaussians:
+    assert config.init_ply is not None
+    start = read_splats(config.init_ply, scene.frame, config.sh_degree)
+    if start.antialiased != config.antialiased:
+        log.warning(
+            "%s is %s, so it looks different here. Set model.antialiased=%s to match.",
+            config.init_ply,
+            "antialiased" if start.antialiased else "not marked as antialiased",
+            str(start.antialiased).lower(),
         )
-        return gaussians
+    gaussians = start.gaussians
+    require(
+        cap is None or gaussians.rows <= cap,
+        f"{config.init_ply} holds {gaussians.rows} splats: raise strategy.max_gaussians={cap}.",
+    )
+    return gaussians
+
+
+def _seeded(
+    scene: Scene,
+    photos: Callable[[int], Pixels],
+    config: SplatConfig,
+    strategy: Strategy,
+    seed: int,
+    device: torch.device,
+) -> Gaussians:
+    cap, opacity, scale = strategy.max_gaussians, strategy.init_opacity, strategy.init_scale
+    if config.seeds.stereo or config.seeds.backdrop:
+        seeds = covering_seeds(scene, photos, config.seeds, cap, scale, seed, device)
+        return round_splats(seeds, config.sh_degree, opacity, seed)
     points, colors = scene.points, scene.colors
     if cap is not None and len(points) > cap:
         kept = np.sort(np.random.default_rng(seed).choice(len(points), cap, replace=False))
         points, colors = points[kept], colors[kept]
-    opacity, scale = strategy.init_opacity, strategy.init_scale
     return seed_gaussians(points, colors, config.sh_degree, opacity, scale, seed)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 
 from splatlab.corrections.bilateral_grid import GridConfig
+from splatlab.corrections.camera_response import ResponseConfig
 from splatlab.corrections.poses import PoseConfig
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.sh import MAX_DEGREE
 from splatlab.ops.photometric import Color
+from splatlab.splats.seeding import SeedConfig
 
 
 class Background(Enum):
@@ -37,11 +39,16 @@ class LearningRates:
     sh_dc: float = 2.5e-3
     sh_rest: float = 1.25e-4
     means_final_fraction: float = 0.01
+    means_per_size: float = 0.0  # added to a position's rate, times the splat's mean scale
+    cooldown: float = 0.0  # the last share of the run, over which all rates fall to zero
+    beta1: float = 0.9
+    beta2: float = 0.999
 
     def __post_init__(self) -> None:
         for rate in fields(self):
             is_valid = 0 <= getattr(self, rate.name) < math.inf
             require(is_valid, f"model.lr.{rate.name} must be finite and not negative.")
+        require_within(self, "model.lr", cooldown=(0, 1), beta1=(0, 0.9999), beta2=(0, 0.9999))
 
 
 @dataclass
@@ -57,6 +64,10 @@ class SplatConfig:
     half_sh_moments: bool = False  # fused step: Adam's moments of the higher SH in bfloat16
     visible_only: bool = False  # fused step: Adam leaves alone the splats that no view saw
     init_ply: str | None = None  # start from these splats instead of the scene's points
+    seeds: SeedConfig = field(default_factory=SeedConfig)
+    exposure: bool = False  # and white balance, for each photo
+    vignetting: bool = False  # for each lens
+    response: ResponseConfig = field(default_factory=ResponseConfig)  # of those two
     bilagrid: bool = False
     grids: GridConfig = field(default_factory=GridConfig)
     pose_opt: bool = False

@@ -1,5 +1,6 @@
 """The LightningDataModule: whole photos in a cache, tiled views out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -61,7 +62,8 @@ class TileDataModule(LightningDataModule):
         self._ahead = AHEAD if cache.fits_ram else max(AHEAD, photo_threads())
         # Page-locked blocks are rounded up to a power of two.
         room = min(cache.spare_bytes / 2, _MOST_KEPT_BYTES)
-        self._keeps_views = cache.bytes_of(scene.train_ids) <= room
+        self._largest_kept_scale = math.sqrt(room / cache.bytes_of(scene.train_ids))
+        self._most_pixels = max(scene.photos[i].camera.frame.area for i in scene.train_ids)
         self._kept = _KeptViews()
 
     @property
@@ -99,7 +101,7 @@ class TileDataModule(LightningDataModule):
         return Batch(step, tuple(views), len(views) * self.tiling.batch_share(grid), grid)
 
     def _samples(self, step: int, grid: int) -> Iterator["_Sample"]:
-        scale = self.coarse.scale(self.schedule.progress(step))
+        scale = self.coarse.scale(self.schedule.progress(step), self._most_pixels)
         per_photo = self.tiling.views_per_photo(grid)
         samples = len(self.scene.train_ids) * per_photo
         for position in range(step * self.batch_size, (step + 1) * self.batch_size):
@@ -117,7 +119,7 @@ class TileDataModule(LightningDataModule):
         with stage("collate"):
             view = self.tiling.view(photo_id, camera, pixels, grid, sample.part)
             view = view.pin_memory() if self.pin_memory else view
-        if self._keeps_views:
+        if sample.scale <= self._largest_kept_scale:
             self._kept.add(sample, view)
         return view
 

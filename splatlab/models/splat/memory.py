@@ -34,6 +34,8 @@ class MemoryPlan:
             working += _MESSAGE_BYTES * batch_size
         per_pixel = 120 if kernels.loss is Op.cuda else 500
         per_pixel += 0 if kernels.binning is Raster.cuda else 100
+        if model.response:
+            per_pixel += 24 if kernels.response is Op.cuda else 150
         if model.grids:
             per_pixel += 24 if kernels.bilagrid is Op.cuda else 400
         if model.strategy.max_gaussians is None:

@@ -1,38 +1,45 @@
 """Splats and their corrections, and how one batch updates them. No Lightning here."""
 
+import copy
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.corrections.base import Correction, Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridCorrection
+from splatlab.corrections.camera_response import CameraResponse
 from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.distributed.ranks import ALONE
-from splatlab.geometry.camera import Poses
+from splatlab.geometry.camera import Box, Camera, Poses
 from splatlab.models.splat.config import Background, SplatConfig
+from splatlab.models.splat.pose_fit import fit_pose
 from splatlab.ops.photometric import Color
+from splatlab.ops.screen import Rendering
 from splatlab.ops.stages import stage
-from splatlab.ops.variants import Kernels
+from splatlab.ops.variants import Kernels, Op
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
+from splatlab.splats import statistics
 from splatlab.splats.backend import Update
+from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
-from splatlab.splats.step import TiledStep, statistic_scales
-from splatlab.splats.strategies.base import StepContext, Strategy
-
-_BETAS = (0.9, 0.999)
+from splatlab.splats.statistics import Statistic
+from splatlab.splats.step import Request, TiledStep, statistic_scales
+from splatlab.splats.strategies.base import StepContext, Strategy, StrategyMemory
 
 
 @dataclass
 class SplatModel:
-    """Grids and refined poses exist for the training photos, in the order of `train_ids`."""
+    """Corrections count photos in the order of the scene's `train_ids`."""
 
     scene: Scene
     config: SplatConfig
@@ -40,8 +47,7 @@ class SplatModel:
     state: SplatState
     tiled_step: TiledStep
     strategy: Strategy
-    grids: GridCorrection | None
-    refiner: PoseRefiner | None
+    corrections: dict[str, Correction]  # the step's, by their names in a checkpoint
     schedule: Schedule
     seed: int
     steps_done: int = field(default=0, init=False)
@@ -56,6 +62,30 @@ class SplatModel:
         cam_to_world = np.stack([photo.camera.cam_to_world for photo in self.scene.photos])
         self._given_poses = Poses.from_cam_to_world(cam_to_world, like=means)
         self._background = self.config.background.settled(self.scene.has_alpha)
+        self._batch = 1.0  # of the last update
+
+        self.strategy = copy.deepcopy(self.strategy)  # the config's own stays as the user gave it
+        self._strategy_memory = StrategyMemory(self.strategy)
+        self._statistics = frozenset(self.strategy.statistics)
+        others = [statistic.name for statistic in statistics.own_buffers(self._statistics)]
+        self.state.track(Statistic.absgrad in self._statistics, others)
+        self.strategy.setup(self.state)
+
+    @property
+    def response(self) -> CameraResponse | None:
+        return cast(CameraResponse | None, self.corrections.get("response"))
+
+    @property
+    def grids(self) -> GridCorrection | None:
+        return cast(GridCorrection | None, self.corrections.get("grids"))
+
+    @property
+    def refiner(self) -> PoseRefiner | None:
+        return cast(PoseRefiner | None, self.corrections.get("poses"))
+
+    @property
+    def corrects_colors(self) -> bool:
+        return any(type(part).apply is not Correction.apply for part in self.corrections.values())
 
     @property
     def loss_names(self) -> tuple[str, ...]:
@@ -72,34 +102,52 @@ class SplatModel:
     def evaluation_background(self) -> Color:
         return self._background.evaluation_color
 
+    def learning_rates(self) -> dict[str, float]:
+        """Of the coming step, for each field of the splats."""
+        return dict(zip(Gaussians._fields, self._rates()[:-1], strict=True))
+
     def update(self, views: Sequence[View], batch: float) -> Tensor:
         """One optimizer step. Returns the weighted terms of `loss_names`, without waiting for them.
 
         For a `batch` of B photos, learning rates scale by √B and Adam's betas become β^B.
         If memory runs out, nothing has changed. If the loss is not finite, no parameter changes.
         """
-        context = self._context()
+        self._batch = batch
+        context, strategy = self._context(), self.strategy
+        parts = self.corrections.values()
         indices = [self._train_index[view.photo_id] for view in views]
-        poses = self.refiner.poses(indices) if self.refiner else self._poses_as_given(views)
-        if self.grids:
-            self.grids.begin(indices)
+        poses = self._poses_as_given(views)
+        for part in parts:
+            part.begin(indices)
+            poses = part.move(poses)
+        gathers = strategy.wants_statistics(context)
+        wanted = self._statistics if gathers else frozenset()
+        request = Request(
+            context.step,
+            absgrad=Statistic.absgrad in wanted,
+            weights=Statistic.weight in wanted,
+            error_map=strategy.error_map if Statistic.error in wanted else None,
+            pose_gradient=self._moves_poses,
+        )
         with stage("render"):
-            projection, losses, skip = self.tiled_step.differentiate(
-                self.state.params, views, poses, self._backgrounds(views), self.sh_degree
+            projection, losses, skip, weighed = self.tiled_step.differentiate(
+                self.state.params, views, poses, self._backgrounds(views), self.sh_degree, request
             )
         self.is_whole = self.ranks is ALONE
         with stage("update"):
-            plan = self._plan(views, batch, context, losses, skip)
+            scales = statistic_scales(views)
+            add = statistics.gather(self.state, wanted, projection, weighed, scales, skip)
+            plan = self._plan(context, scales if gathers else None, request.absgrad, losses, skip)
             pose_grads = projection.update(self.state, plan)
-        del projection
+            add()
+        del projection, weighed, add
 
-        progress, lr_scale = self.schedule.progress(context.step), math.sqrt(batch)
-        if self.refiner and pose_grads:
-            self.refiner.update(indices, pose_grads, progress, skip, lr_scale)
-        if self.grids:
-            self.grids.update(context.step, progress, skip, lr_scale, plan.regularizers)
+        progress = self.schedule.progress(context.step)
+        end = StepEnd(context.step, progress, skip, math.sqrt(batch), plan.regularizers, pose_grads)
+        for part in parts:
+            part.update(end)
         if self.ranks is not ALONE:
-            self.ranks.broadcast([t for part in self._corrections for t in part.order_dependent()])
+            self.ranks.broadcast([t for part in parts for t in part.order_dependent()])
         return losses
 
     def finish_step(self, views: Sequence[View]) -> None:
@@ -109,36 +157,71 @@ class SplatModel:
         self.pixels_seen += sum(view.region.area for view in views)
         self.is_whole = True
 
+    def lens_gain(self, view: View, box: Box) -> Tensor | None:
+        """The learnt vignetting `[h, w, 1]` of `box` in a view of any photo, if there is any."""
+        if self.response is None:
+            return None
+        crop = Crop(view.in_photo(box), view.photo_size)
+        return self.response.lens_gain(self.scene.photos[view.photo_id], crop)
+
+    def corrected(self, view: View, rendering: Rendering, box: Box) -> Rendering:
+        """`box` of a training photo's view, with that photo's own corrections of colour."""
+        rgb, crop = rendering.rgb, Crop(view.in_photo(box), view.photo_size)
+        for part in self.corrections.values():
+            part.begin([self._train_index[view.photo_id]])
+            rgb, _ = part.apply(0, rgb, crop)
+        return rendering._replace(rgb=rgb)
+
+    def fitted_camera(self, view: View) -> Camera:
+        """`view.camera`, moved until the splats, which stay as they are, best match its photo."""
+        return fit_pose(
+            self.tiled_step,
+            self.state.params,
+            self.sh_degree,
+            view,
+            self.scene.points,
+            self.evaluation_background,
+            self.lens_gain,
+            use_cuda=self.kernels.pose_update is Op.cuda,
+        )
+
     def tensors(self) -> list[Tensor]:
         """Of `state_dict`, but on the device."""
-        corrections = (t for part in self._corrections for t in part.state_dict().values())
+        corrections = (t for part in self.corrections.values() for t in part.state_dict().values())
         return [*self.state.tensors(), *corrections]
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain types only."""
+        """A copy on the CPU, of tensors and plain types only."""
+        corrections = {
+            name: {key: value.to("cpu", copy=True) for key, value in part.state_dict().items()}
+            for name, part in self.corrections.items()
+        }
         return {
             "steps_done": self.steps_done,
             "pixels_seen": self.pixels_seen,
             "splats": self.state.state_dict(),
-            "grids": self.grids.state_dict() if self.grids else None,
-            "poses": self.refiner.state_dict() if self.refiner else None,
+            "strategy": self._strategy_memory.state_dict(),
+            "grids": None,
+            "poses": None,
+            **corrections,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.steps_done, self.pixels_seen = saved["steps_done"], saved["pixels_seen"]
         self.state.load_state_dict(saved["splats"])
-        if self.grids:
-            self.grids.load_state_dict(saved["grids"])
-        if self.refiner:
-            self.refiner.load_state_dict(saved["poses"])
+        self._strategy_memory.load_state_dict(saved.get("strategy", {}), self.device)
+        for name, part in self.corrections.items():
+            if name in saved:  # a resumed run may add a loss
+                part.load_state_dict(saved[name])
 
-    @property
-    def _corrections(self) -> list[GridCorrection | PoseRefiner]:
-        return [part for part in (self.grids, self.refiner) if part]
+    @cached_property
+    def _moves_poses(self) -> bool:
+        return any(type(part).move is not Correction.move for part in self.corrections.values())
 
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))
-        return StepContext(self.steps_done, self.schedule, self.scene.scale, self._generator)
+        epoch = math.ceil(len(self._train_index) / self._batch)
+        return StepContext(self.steps_done, self.schedule, self.scene.scale, self._generator, epoch)
 
     def _poses_as_given(self, views: Sequence[View]) -> Poses:
         # Slices, because indexing with a list would upload it and wait for the GPU.
@@ -151,31 +234,41 @@ class SplatModel:
         draw = random.Random(derive_seed(self.seed, "background", self.steps_done)).random
         return [(draw(), draw(), draw()) for _ in views]
 
+    def _rates(self) -> list[float]:
+        """In the order of `Gaussians`, and then `means_per_size`."""
+        lr, progress = self.config.lr, self.schedule.progress(self.steps_done)
+        decay = lr.means_final_fraction**progress
+        shared = math.sqrt(self._batch)
+        if lr.cooldown:
+            shared *= min((1 - progress) / lr.cooldown, 1)
+        means = lr.means * self.scene.scale * decay
+        others = (lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)
+        return [rate * shared for rate in (means, *others, lr.means_per_size * decay)]
+
     def _plan(
         self,
-        views: Sequence[View],
-        batch: float,
         context: StepContext,
+        stat_scales: Sequence[tuple[float, float]] | None,
+        absgrad: bool,
         losses: Tensor,
         skip: Tensor,
     ) -> Update:
         lr, strategy = self.config.lr, self.strategy
-        decay = lr.means_final_fraction ** self.schedule.progress(context.step)
-        means_lr = lr.means * self.scene.scale * decay
-        rates = (means_lr, lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)
+        *rates, means_per_size = self._rates()
         noise = None
-        if spread := strategy.noise_scale(means_lr * math.sqrt(batch)):
+        if spread := strategy.noise_scale(rates[0]):
             noise = torch.empty_like(self.state.params.means)
             noise.normal_(0, spread, generator=context.generator)
         return Update(
             number=context.step + 1,
-            learning_rates=tuple(rate * math.sqrt(batch) for rate in rates),
-            betas=(_BETAS[0] ** batch, _BETAS[1] ** batch),
+            learning_rates=tuple(rates),
+            betas=(lr.beta1**self._batch, lr.beta2**self._batch),
             opacity_regularizer=strategy.opacity_regularizer,
             scale_regularizer=strategy.scale_regularizer,
-            stat_scales=statistic_scales(views) if strategy.wants_statistics(context) else None,
-            absgrad=strategy.uses_absgrad,
+            stat_scales=stat_scales,
+            absgrad=absgrad,
             noise=noise,
             skip=skip,
             regularizers=losses[-1:],
+            means_per_size=means_per_size,
         )

@@ -1,15 +1,20 @@
 """What the densification strategies share."""
 
+import copy
 import math
+import pickle
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from splatlab.errors import NOT_NEGATIVE, require, require_within
+from splatlab.errors import NOT_NEGATIVE, SplatlabError, require, require_within
 from splatlab.schedule import Schedule
 from splatlab.splats.state import SplatState
+from splatlab.splats.statistics import Statistic
 
 
 class StepContext(NamedTuple):
@@ -17,11 +22,16 @@ class StepContext(NamedTuple):
     schedule: Schedule
     scene_scale: float
     generator: torch.Generator  # on the splats' device, seeded for this step
+    epoch_steps: int = 1  # the steps that it takes to see every training photo once
 
 
 @dataclass
 class Strategy(ABC):
-    """Strategies keep no state of their own, and edit rows only through `SplatState`."""
+    """Adds and removes splats, through `SplatState`.
+
+    Attributes that change during a run are saved with it, so they must be numbers, text, tensors,
+    or lists and dicts of those. What belongs to each splat goes into `SplatState.add_buffer`.
+    """
 
     max_gaussians: int | None = None
     max_per_pixel: float | None = None  # of the training photos: lowers the cap of a small capture
@@ -50,8 +60,21 @@ class Strategy(ABC):
     def uses_absgrad(self) -> bool:
         return False
 
+    @property
+    def statistics(self) -> Collection[Statistic]:
+        """What `state.statistics` is to hold, by name. The strategy clears them when it likes."""
+        return (Statistic.absgrad,) if self.uses_absgrad else ()
+
+    def setup(self, state: SplatState) -> None:  # noqa: B027
+        """Called once, before the first step and before a checkpoint is loaded."""
+
     def wants_statistics(self, context: StepContext) -> bool:
-        return False
+        """Whether this step adds to them."""
+        return bool(self.statistics)
+
+    def error_map(self, rendered: Tensor, photo: Tensor) -> Tensor:
+        """`[H, W]` from two images `[H, W, 3]` in 0..1. A pixel may look up to 10 pixels away."""
+        return (rendered - photo).abs_().mean(-1)
 
     def noise_scale(self, means_lr: float) -> float:
         return 0.0
@@ -65,3 +88,42 @@ class Strategy(ABC):
         # Splats made by the last step would never be fitted.
         is_last = step + 1 == context.schedule.max_steps
         return in_range and not is_last and step % stretched(self.refine_every) == 0
+
+
+class StrategyMemory:
+    """Saves the attributes of a strategy that have changed since this was made.
+
+    The others stay as the config says, also when a resumed run overrides them.
+    """
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy, self._first = strategy, copy.deepcopy(vars(strategy))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {}
+        for name, value in vars(self._strategy).items():
+            if name in self._first and pickle.dumps(value) == pickle.dumps(self._first[name]):
+                continue
+            try:
+                saved[name] = _moved(value, torch.device("cpu"))
+            except TypeError as error:
+                raise SplatlabError(
+                    f"{type(self._strategy).__name__}.{name} changes during the run, and a "
+                    f"checkpoint cannot hold its {error}. Use numbers, tensors, lists and dicts."
+                ) from None
+        return saved
+
+    def load_state_dict(self, saved: dict[str, Any], device: torch.device) -> None:
+        vars(self._strategy).update(_moved(saved, device))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device) for item in value)
+    if type(value) is dict:
+        return {key: _moved(item, device) for key, item in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(type(value).__name__)

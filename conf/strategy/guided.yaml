@@ -1,0 +1,1 @@
+_target_: splatlab.splats.strategies.guided.GuidedStrategy

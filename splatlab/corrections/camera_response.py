@@ -1,0 +1,105 @@
+"""Exposure and white balance for each photo, and vignetting for each lens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
+from splatlab.data.scene import Photo, Scene
+from splatlab.errors import NOT_NEGATIVE, require_within
+from splatlab.ops import camera_response
+from splatlab.ops.camera_response import SUMS, WIDTH, Rates, Row
+
+
+@dataclass
+class ResponseConfig:
+    """A rate is the share of the estimated error that one visit removes.
+
+    A pull is the error that is left to the splats. What they can explain, such as a sheen towards
+    the sun, then ends up in the scene, where new views show it too.
+    """
+
+    exposure_rate: float = 1.0
+    exposure_pull: float = 0.002
+    vignetting_rate: float = 0.05
+    vignetting_pull: float = 0.0
+    warmup_steps: int = 100  # the first renders say little about the camera
+
+    def __post_init__(self) -> None:
+        rates = dict.fromkeys(("exposure_rate", "vignetting_rate"), (0, 2))
+        others = dict.fromkeys(("exposure_pull", "vignetting_pull", "warmup_steps"), NOT_NEGATIVE)
+        require_within(self, "model.response", **rates, **others)
+
+
+class CameraResponse(Correction):
+    """Both average to no change, so the splats keep the capture's average look."""
+
+    def __init__(
+        self,
+        scene: Scene,
+        config: ResponseConfig,
+        exposure: bool,
+        vignetting: bool,
+        like: Tensor,  # of the splats' device and dtype
+        use_cuda: bool,
+    ) -> None:
+        self._config = config
+        self._shots = scene.train_shots[-1] + 1 if exposure else 0
+        lenses = scene.lens_count if vignetting else 0
+        self._values = like.new_zeros(self._shots + lenses, WIDTH)
+        self._sums = like.new_zeros(self._shots + lenses, WIDTH, SUMS)
+        rows = [Row(*row) for row in zip(self._values, self._sums, strict=True)]
+        self._lens_rows = rows[self._shots :]
+        self._rows = [
+            (rows[shot] if exposure else Row(), self._lens_row(scene.photos[index]))
+            for index, shot in zip(scene.train_ids, scene.train_shots, strict=True)
+        ]
+        self._apply = camera_response.apply_cuda if use_cuda else camera_response.apply_torch
+        self._update = camera_response.update_cuda if use_cuda else camera_response.update_torch
+        self._photo_ids: Sequence[int] = ()
+
+    @property
+    def exposures(self) -> Tensor:
+        """`[shots, 4]`: the log gains of red, green and blue, and the tone."""
+        return self._values[: self._shots]
+
+    def lens_gain(self, photo: Photo, crop: Crop) -> Tensor | None:
+        """The vignetting `[h, w, 1]` of any photo of the scene, if its lens has any."""
+        weights = self._lens_row(photo).values
+        if weights is None:
+            return None
+        basis = camera_response.radial_basis(crop.window, crop.box.width, crop.box.height, weights)
+        return (basis * weights[:2]).sum(-1, keepdim=True).exp_()
+
+    def begin(self, photo_ids: Sequence[int]) -> None:
+        if self._photo_ids:  # the last step did not end
+            self._sums.zero_()
+        self._photo_ids = photo_ids
+
+    def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
+        photo = torch.zeros_like(rgb, dtype=torch.uint8) if crop.photo is None else crop.photo
+        return self._apply(rgb, photo, *self._rows[self._photo_ids[slot]], crop.window)
+
+    def tile_sums(self) -> list[Tensor]:
+        return [self._sums]
+
+    def update(self, end: StepEnd) -> None:
+        config = self._config
+        warmth = min((end.step + 1) / max(config.warmup_steps, 1), 1) ** 2
+        rates = Rates(
+            config.exposure_rate * warmth * (1 - end.progress / 2),
+            config.exposure_pull,
+            config.vignetting_rate * warmth * (1 - end.progress),
+            config.vignetting_pull,
+        )
+        self._update(self._values, self._sums, self._shots, end.skip, rates)
+        self._photo_ids = ()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"values": self._values}
+
+    def _lens_row(self, photo: Photo) -> Row:
+        # The centre of a view that was cut from a wider photo is not the lens's.
+        return self._lens_rows[photo.lens_id] if self._lens_rows and not photo.cut else Row()
