@@ -1,5 +1,7 @@
 """`python train.py OVERRIDES` in a checkout is `splatlab train OVERRIDES` once installed."""
 
+# Hydra's shell completion serves only scripts that mention @hydra.main, as this line does.
+
 import sys
 
 from splatlab.cli import main

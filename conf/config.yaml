@@ -5,7 +5,7 @@ defaults:
   - data: default
   - tiling: exact
   - model: splat
-  - strategy: default
+  - strategy: null  # the recipe's choice, or else `default`
   - kernels: auto
   - trainer: default
   - logger: wandb

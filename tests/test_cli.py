@@ -7,11 +7,10 @@ import sys
 import pytest
 import yaml
 
-from splatlab.cli import _parsers, main
+from splatlab.cli import _parsers, main, train
 from splatlab.cli.signals import unwinding
 from splatlab.errors import Stopped
 from splatlab.files import resource_dir
-from splatlab.run import launch
 
 ROOT = resource_dir("conf").parent
 
@@ -107,6 +106,6 @@ def test_a_closed_terminal_exits_with_its_signal(monkeypatch):
     def hang_up(*_):
         raise Stopped("Stopped by SIGHUP.", signal.SIGHUP)
 
-    monkeypatch.setattr(launch, "single", hang_up)
+    monkeypatch.setattr(train, "_run", hang_up)
     monkeypatch.setattr(sys, "stderr", Closed())
     assert main(["train"]) == 129

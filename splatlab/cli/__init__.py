@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from splatlab import __version__
@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, commands = _parsers()
     if not argv:
         parser.exit(2, parser.format_help())
+    if argv[0] in ("-sc", "--shell-completion"):  # as the script that Hydra installs calls it
+        argv.insert(0, "train")
+    if argv[0] == "train" and argv[-1].startswith("query=") and not _completes_train(commands):
+        return 0
     if argv[0] not in commands:
         parser.parse_args(argv)  # prints the help, the version or an error, and exits
     try:
@@ -54,6 +58,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for group in (sfm, train, view, render, export, results, machine):
         group.register(commands)
     return parser, commands.parsers
+
+
+def _completes_train(commands: Iterable[str]) -> bool:
+    """Hydra knows no subcommands. Offer their names, or take `train` off the line for it."""
+    program, _, rest = os.environ.get("COMP_LINE", "").partition(" ")
+    command, is_typed, overrides = rest.lstrip().partition(" ")
+    if not is_typed:
+        print(*(name for name in commands if name.startswith(command)), sep="\n")
+    elif command == "train":
+        os.environ["COMP_LINE"] = f"{program} {overrides}"
+    return bool(is_typed) and command.endswith(("train", "train.py"))
 
 
 def _bench(argv: list[str]) -> int:

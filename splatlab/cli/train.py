@@ -4,9 +4,13 @@ import argparse
 import logging
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from splatlab.cli.commands import Commands
+from splatlab.cli.commands import Commands, user_path
 from splatlab.errors import require
+
+if TYPE_CHECKING:
+    from splatlab.config.loader import Composer
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +29,7 @@ common overrides (--cfg prints every key):
   trainer.max_steps=N      the run's length
   trainer.devices=N        share each photo's tiles among N GPUs; also trainer.num_nodes
   viewer=true              follow the run in a browser
-  logger=wandb|csv         wandb is offline until you `wandb login`
+  logger=wandb|csv         or tensorboard; wandb is offline until you `wandb login`
   out=DIR                  the run's folder; by default under outputs/
   overwrite=true           replace the run that is in it
   resume=PATH              go on from a run folder or a checkpoint
@@ -40,32 +44,95 @@ examples:
   splatlab train -m +sweeps=tiling out=runs/tiling    also bilagrid, pose, kernels, strategy,
                                                       models, rays and optuna
 """
+_CONFIG_PARTS = ("job", "hydra", "all")
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 def register(commands: Commands) -> None:
     train = commands.add("train", "train a scene, or sweep over settings", _train, _TRAIN_HELP)
     train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    train.add_argument("-m", "--multirun", action="store_true", help="one run per combination")
-    train.add_argument("-c", "--cfg", action="store_true", help="print the config and exit")
-    train.add_argument("--config-dir", type=Path, metavar="DIR", help="also find groups here")
+    add = train.add_argument
+    add("-m", "--multirun", action="store_true", help="one run per combination")
+    add("-r", "--run", action="store_true", dest="_", help="one run, which is the default")
+    add("-c", "--cfg", nargs="?", const="", metavar="job|hydra|all", help="print the config")
+    add("--resolve", action="store_true", help="with --cfg: resolve interpolations")
+    add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
+    add("-i", "--info", nargs="?", const="all", choices=_INFO_TOPICS, help="how Hydra composes")
+    add("-cd", "--config-dir", metavar="DIR", help="also find configs here, after splatlab's")
+    add("-cp", "--config-path", metavar="DIR", help="also find configs here, before splatlab's")
+    add("-cn", "--config-name", default="config", metavar="NAME", help="the primary config")
+    add("-sc", "--shell-completion", action="store_true", help="with install=bash, fish or zsh")
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from splatlab.run import launch
+    from splatlab.config.loader import composing
+    from splatlab.config.overrides import with_text_quoted
+    from splatlab.sweep import hydra_app
 
-    if arguments.cfg:
-        overrides = [word for word in arguments.overrides if word != "job"]  # Hydra's `--cfg job`
-        print(launch.show(overrides, arguments.config_dir), end="")
-    elif arguments.multirun:
-        from splatlab.sweep.multirun import multirun
+    lines, part = arguments.overrides, arguments.cfg
+    if part and part not in _CONFIG_PARTS:  # an override after a bare --cfg
+        lines, part = [part, *lines], ""
+    is_orphan = part is None and (arguments.resolve or arguments.package)
+    require(not is_orphan, "--resolve and --package go with --cfg.")
+    with composing(arguments.config_dir, arguments.config_name, arguments.config_path) as composer:
+        if arguments.shell_completion:
+            hydra_app.complete(composer, lines)
+        elif arguments.info:
+            hydra_app.show_info(composer, with_text_quoted(lines), arguments.info)
+        elif part is not None:
+            resolve = arguments.resolve or not part
+            lines = with_text_quoted(lines, arguments.multirun)
+            hydra_app.show_config(composer, lines, part or "job", arguments.package, resolve)
+        elif arguments.multirun:
+            _sweep(composer, lines)
+        else:
+            _run(composer, lines)
 
-        outcome = multirun(arguments.overrides, arguments.config_dir)
-        try:
-            _summarise(outcome.folder)
-        finally:
-            require(outcome.failure is None, str(outcome.failure))
-    else:
-        launch.single(arguments.overrides, arguments.config_dir)
+
+def _run(composer: "Composer", lines: list[str]) -> None:
+    from hydra.types import RunMode
+
+    from splatlab.config.loader import single_run
+    from splatlab.config.overrides import with_text_quoted
+    from splatlab.run.start import keep_out_of_scene
+    from splatlab.sweep.hydra_app import HydraApp
+
+    composed = composer.load(with_text_quoted(_for_this_node(lines)))
+    if composed.hydra.mode is RunMode.MULTIRUN:
+        return _sweep(composer, lines)
+    config = single_run(composed)
+    if not config.out and not config.resume:
+        keep_out_of_scene(config.data.path)
+    from splatlab.run.train import train  # Lightning takes seconds to import: check first
+
+    return HydraApp(composer, composed).run(lambda _: train(config))
+
+
+def _for_this_node(lines: list[str]) -> list[str]:
+    """A node that lacks the run to resume needs only the overrides that join it to the first."""
+    from splatlab.config.loader import compose
+
+    pairs = [line.partition("=")[::2] for line in lines]
+    runs = [user_path(value) for key, value in pairs if key in ("resume", "repeat")]
+    placing = [f"{key}={value}" for key, value in pairs if key.startswith("trainer.")]
+    if not placing or all(run.exists() for run in runs):
+        return lines
+    options = compose(placing).trainer
+    if options.ranks == 1:
+        return lines
+    from splatlab.distributed.cluster import find_place  # imports Lightning
+
+    return placing if find_place(options.devices, options.num_nodes).rank else lines
+
+
+def _sweep(composer: "Composer", lines: list[str]) -> None:
+    from splatlab.sweep.multirun import multirun
+
+    outcome = multirun(composer, lines)
+    try:
+        _summarise(outcome.folder)
+    finally:
+        require(outcome.failure is None, str(outcome.failure))
 
 
 def _summarise(sweep: Path) -> None:

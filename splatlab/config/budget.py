@@ -4,11 +4,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.schema import Equal, RunConfig
 from splatlab.errors import require
-
-_STEP_COUNTS = (
-    *("trainer.max_steps", "trainer.val_check_interval", "trainer.log_every"),
-    *("trainer.checkpoint_every", "model.grids.warmup_steps"),
-)
+from splatlab.settings import STEPS, marked
 
 
 def settle_equal(config: DictConfig, checked: RunConfig) -> None:
@@ -25,6 +21,6 @@ def settle_equal(config: DictConfig, checked: RunConfig) -> None:
         return
     # Schedules stretch by max_steps / nominal_steps, so pinned ones now stretch by `views`.
     config.trainer.nominal_steps = config.trainer.nominal_steps or config.trainer.max_steps or None
-    for key in _STEP_COUNTS:
+    for key in (*marked(RunConfig, STEPS), "model.grids.warmup_steps"):
         if steps := OmegaConf.select(config, key):
             OmegaConf.update(config, key, steps * views)

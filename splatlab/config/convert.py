@@ -29,24 +29,25 @@ from splatlab.splats.strategies.base import Strategy
 Plain = dict[str, Any]
 
 # The groups whose `_target_` names a dataclass, which then gives their keys.
-_VARIANTS: dict[str, type] = {"tiling": Tiling, "strategy": Strategy}
+VARIANTS: dict[str, type] = {"tiling": Tiling, "strategy": Strategy}
 
 
 def typed(values: Mapping[str, Any]) -> DictConfig:
     """`values` over the defaults. An unknown key or a wrong type raises, now and later."""
     config = copy.deepcopy(_defaults())
-    for group in _VARIANTS:
+    for group in VARIANTS:
         variant = variant_class(group, values)
         config[group] = OmegaConf.structured(variant)
         with open_dict(config[group]):
-            config[group]._target_ = _target(variant)
+            config[group]._target_ = target_of(variant)
     config.merge_with(values)
     return config
 
 
 def variant_class(group: str, values: Mapping[str, Any]) -> type:
-    node, base = values.get(group), _VARIANTS[group]
-    target = node.get("_target_") if isinstance(node, Mapping) else None
+    node, base = values.get(group, {}), VARIANTS[group]
+    default = target_of(type(getattr(RunConfig(), group)))
+    target = node.get("_target_", default) if isinstance(node, Mapping) else None
     if not isinstance(target, str):
         raise SplatlabError(f"{group} needs a _target_ that names its class.")
     try:
@@ -78,8 +79,8 @@ def to_plain(value: Any) -> Any:
         return value.name
     if not is_dataclass(value):
         return value
-    is_variant = isinstance(value, tuple(_VARIANTS.values()))
-    target = {"_target_": _target(type(value))} if is_variant else {}
+    is_variant = isinstance(value, tuple(VARIANTS.values()))
+    target = {"_target_": target_of(type(value))} if is_variant else {}
     return target | {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
 
 
@@ -139,5 +140,5 @@ def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 
-def _target(variant: type) -> str:
+def target_of(variant: type) -> str:
     return f"{variant.__module__}.{variant.__qualname__}"

@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Sequence
 
-from splatlab.config.schema import ModelKind
+from splatlab.config.schema import ModelKind, RunConfig
+from splatlab.settings import NERF, SPLATS, marked
 
 log = logging.getLogger(__name__)
 
 _OWN_KEYS = {
     ModelKind.splat: (
-        *("tiling", "strategy", "fusion", "equal", "data.grid", "data.batch_size", "data.coarse"),
+        *marked(RunConfig, SPLATS),
+        "fusion",
         *("model.packed", "model.antialiased", "model.sh_degree", "model.sh_degree_every"),
         *("model.ssim_weight", "model.lr", "model.half_sh_moments", "model.visible_only"),
         *("model.grids.update", "kernels.step", "kernels.loss", "kernels.binning"),
         *("kernels.raster", "kernels.pose", "kernels.pose_update"),
     ),
-    ModelKind.nerf: ("nerf", "loading", "data.rays", "kernels.hash_grid"),
+    ModelKind.nerf: (*marked(RunConfig, NERF), "loading", "kernels.hash_grid"),
 }
 
 

@@ -1,183 +1,227 @@
-"""Hydra's config loader, taught recipes, typed variants and saved runs.
+"""From overrides to a checked config. Hydra composes the files, and `layers` does the rest."""
 
-From weakest to strongest: the dataclasses' defaults, the groups' files, the recipe, a sweep's
-file, the command line. With `resume=` or `repeat=`, the saved config replaces all but the last.
-"""
-
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import ClassVar
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.budget import settle_equal
-from splatlab.config.convert import (
-    Plain,
-    escaped,
-    explained,
-    from_hydra,
-    to_plain,
-    typed,
-    variant_class,
-)
+from splatlab.config.convert import Plain, escaped, explained, from_hydra
 from splatlab.config.idle import warn_of_idle_settings
-from splatlab.config.overrides import asks_for_several_runs, parse, with_literal_paths
-from splatlab.config.saved import check_compatible, repeated_config, saved_config
-from splatlab.config.schema import ModelKind, RunConfig
+from splatlab.config.layers import layered
+from splatlab.config.overrides import parse, with_text_quoted
+from splatlab.config.saved import check_compatible, repeated_settings, resumed_settings
+from splatlab.config.schema import RunConfig
 from splatlab.errors import require
 from splatlab.files import resource_dir
 
+log = logging.getLogger(__name__)
+
 PRIMARY = "config"
-DEMO_RECIPE = "demo"
-SCENE_RECIPE = "fast"  # what `recipe=auto` means with a data.path
-NERF_RECIPE = "ngp"  # and with model=nerf besides
-
-# The key by which the options of a group differ.
-_IDENTITIES = {
-    "model": "kind",
-    "tiling": "_target_",
-    "strategy": "_target_",
-    "kernels": "preset",
-    "logger": "backend",
-}
 
 
-def compose(overrides: Sequence[str] = (), config_dir: Path | None = None) -> RunConfig:
-    """The checked config of a single run, from overrides as the command line takes them."""
-    overrides = with_literal_paths(overrides)
-    for override in parse(overrides):
-        require(
-            not asks_for_several_runs(override),
-            f"{override.input_line} asks for several runs: add -m.",
-        )
-    config = Loader(config_dir).load_configuration(PRIMARY, overrides, RunMode.RUN)
-    warn_of_idle_settings([o.key_or_group for o in parse(overrides)], config.model.kind)
-    with explained():
-        if config.out is None and config.hydra.run.dir != ".":
-            config.out = escaped(config.hydra.run.dir)
+def compose(
+    overrides: Sequence[str] = (),
+    config_dir: str | Path | None = None,
+    config_name: str = PRIMARY,
+) -> RunConfig:
+    """The checked config of a single run, from overrides as the command line takes them.
+
+    A Hydra that the caller has initialised stays as it is.
+    """
+    with composing(config_dir, config_name) as composer:
+        lines = [overrides] if isinstance(overrides, str) else overrides
+        return single_run(composer.load(with_text_quoted(lines)))
+
+
+def single_run(config: DictConfig, remedy: str = "add -m") -> RunConfig:
+    """Check what `Composer.load` gave as the config of one run, and settle its folder."""
+    overrides, hydra = parse(task_overrides(config.hydra)), config.hydra
+    for override in overrides:
+        is_sweep = override.key_or_group == "sweeps" or override.is_sweep_override()
+        require(not is_sweep, f"{override.input_line} asks for several runs: {remedy}.")
+    with resolving(config):
+        if hydra.run.dir != ".":  # another name for `out`
+            out = config.out or hydra.run.dir
+            config.out, hydra.run.dir = escaped(out), escaped(str(Path(out).expanduser()))
+        run = checked(config)
+    warn_of_idle_settings([override.key_or_group for override in overrides], run.model.kind)
+    return run
+
+
+def checked(config: DictConfig) -> RunConfig:
+    """Interpolations resolved, values in range, and `equal` replaced, in `config` too."""
+    run = from_hydra(config)
+    if run.resume:
+        check_compatible(run)
+    if run.equal is None:
+        return run
+    settle_equal(config, run)
     return from_hydra(config)
 
 
-class Loader(ConfigLoaderImpl):
-    """Hydra composes each job of a sweep through this, and all of them before the first starts."""
+@dataclass
+class Composer:
+    """Composes any number of configs. Launchers pickle it."""
 
-    def __init__(self, config_dir: Path | None = None) -> None:
-        version.setbase("1.3")
-        setup_globals()
-        search_path = create_config_search_path(str(resource_dir("conf")))
-        if config_dir is not None:
-            require(config_dir.is_dir(), f"--config-dir: {config_dir} is not a folder.")
-            anchor = SearchPathQuery(provider="schema")
-            search_path.prepend("command-line", f"file://{config_dir.absolute()}", anchor)
-        # Searching the sweeps' parent would make a config group of every folder in it.
-        for file in resource_dir("sweeps").glob("*.yaml"):
-            ConfigStore.instance().store(file.stem, OmegaConf.load(file), "sweeps", "_global_")
-        super().__init__(search_path)
-        self._saved: RunConfig | None = None
-        self._named: set[str] = set()
-        self._recipes: dict[tuple[str, ...], list[str]] = {}  # by the overrides that decide
+    loader: ConfigLoader  # Hydra's own
+    config_name: str
+    _said: set[str] = field(default_factory=set)
 
-    def load_configuration(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        from_shell: bool = True,
-        validate_sweep_overrides: bool = True,
-    ) -> DictConfig:
-        def load(lines: list[str]) -> DictConfig:
-            return super(Loader, self).load_configuration(
-                config_name, lines, run_mode, from_shell, validate_sweep_overrides
-            )
-
-        parsed = parse(overrides)
+    def load(self, lines: Sequence[str], saved: Plain | None = None) -> DictConfig:
+        """Typed, unresolved and with its `hydra` node. Overrides that sweep are only recorded."""
+        overrides = parse(lines)
         with explained():
-            resume, repeat = _given_path(parsed, "resume"), _given_path(parsed, "repeat")
+            resume, repeat = self._path(overrides, "resume"), self._path(overrides, "repeat")
             require(not (resume and repeat), "Give resume= or repeat=, not both.")
-            self._saved = saved_config(resume) if resume else None
-            if repeat:
-                self._saved = repeated_config(repeat)
-            self._named = {override.key_or_group for override in parsed}
-            is_one_new_run = self._saved is None and run_mode is RunMode.RUN  # jobs each decide
-            if is_one_new_run and not _names_a_recipe(parsed):
-                deciding = tuple(str(o.input_line) for o in parsed if self._bears_on_recipe(o))
-                if deciding not in self._recipes:
-                    self._recipes[deciding] = _automatic_recipe(load(list(deciding)))
-                overrides = [*overrides, *self._recipes[deciding]]
-            config = load(overrides)
-            recipe = config.hydra.runtime.choices.get("recipe") or "auto"
-            config.recipe = self._saved.recipe if self._saved and recipe == "auto" else recipe
-            if config.out:
-                require(
-                    "hydra.sweep.dir" not in self._named, "Give out or hydra.sweep.dir, not both."
-                )
-                config.hydra.sweep.dir = escaped(str(Path(config.out).expanduser()))
-
-        if run_mode is RunMode.RUN:
-            checked = from_hydra(config)
-            require(bool(resume) or not checked.resume, "Give resume= on the command line.")
-            require(bool(repeat) or not checked.repeat, "Give repeat= on the command line.")
-            if resume and self._saved is not None:
-                check_compatible(self._saved, checked)
-            if checked.equal is not None:
-                settle_equal(config, checked)
+            if resume or repeat:
+                saved = resumed_settings(resume) if resume else repeated_settings(str(repeat))
+            choosing, values = self.split(overrides)
+            if saved is not None:  # its recipe is in its settings already, and may have changed
+                same = ("recipe=auto", f"recipe={saved['recipe']}")
+                choosing = [line for line in choosing if line.replace("'", "") not in same]
+            name = self.config_name if saved is None else "saved"
+            sweeps = "hydra.mode=MULTIRUN" in lines or any(o.is_sweep_override() for o in overrides)
+            mode = RunMode.MULTIRUN if sweeps else RunMode.RUN
+            files = self.loader.load_configuration(name, choosing, mode)
+            for key in ("resume", "repeat"):
+                require(key not in files or not files[key], f"Give {key}= on the command line.")
+            names_strategy = any(re.match(r"\+*strategy(=[^{]|.*_target_)", line) for line in lines)
+            config, notes = layered(files, values, saved, names_strategy)
+        _record(overrides, config.hydra)
+        if config.hydra.job.chdir:
+            config.hydra.job.chdir = False
+            notes.append("hydra.job.chdir is ignored: a run writes to `out` from where it started.")
+        for note in set(notes) - self._said:
+            log.info("%s", note)
+        self._said.update(notes)
         return config
 
-    def _bears_on_recipe(self, override: Override) -> bool:
+    def split(self, overrides: Sequence[Override]) -> tuple[list[str], list[Override]]:
+        """The lines that choose files or set up Hydra, and the values.
+
+        Hydra would refuse most values, since the files hold only what differs from the defaults.
+        """
+        search_path = [str(o.input_line) for o in overrides if o.key_or_group == "hydra.searchpath"]
+        choosing, values = [], []
+        for override in overrides:
+            key, line = override.key_or_group, str(override.input_line)
+            if key == "logger" and (override.is_delete() or line == "logger=null"):
+                choosing.append("logger=csv")  # only the run's own metrics.csv is left
+            elif key == "sweeps":  # its files need no `# @package _global_`
+                choosing.append(f"+sweeps@_global_={line.partition('=')[2]}")
+            elif override.is_hydra_override() or self._is_group(override, search_path):
+                choosing.append(line)
+            elif not override.is_sweep_override():
+                values.append(override)
+        return choosing, values
+
+    def _is_group(self, override: Override, search_path: list[str]) -> bool:
         key = override.key_or_group
-        deciding = ("data.path", "model.kind", "hydra.searchpath")
-        return key in deciding or self.repository.group_exists(key)
+        if "." in key or "={" in str(override.input_line):
+            return False
+        return bool(self.loader.get_group_options(key, None, self.config_name, search_path))
 
-    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
-        """The files, merged. Hydra applies the command line's values to what this returns."""
-        files = super()._compose_config_from_defaults_list(defaults, repo)
-        values = cast(Plain, OmegaConf.to_container(files))
-        del values["hydra"]
-        _apply_per_strategy(values)
-        config = typed(values if self._saved is None else self._over_saved(self._saved, values))
-        with open_dict(config):
-            config.hydra = files.hydra
-        return config
-
-    def _over_saved(self, saved: RunConfig, files: Plain) -> Plain:
-        """The saved config, but for the groups of which the command line picks another option."""
-        values = escaped(to_plain(saved)) | {"out": None, "overwrite": False}
-        for group, identity in _IDENTITIES.items():
-            if group in self._named and files[group].get(identity) != values[group][identity]:
-                values[group] = files[group]
-        return values
+    @staticmethod
+    def _path(overrides: Sequence[Override], key: str) -> str | None:
+        given = [o for o in overrides if o.key_or_group == key and not o.is_sweep_override()]
+        if not given or given[-1].value() is None:
+            return None
+        return OmegaConf.create({key: str(given[-1].value())})[key]  # resolved
 
 
-def _given_path(overrides: Sequence[Override], key: str) -> str | None:
-    given = [o.value() for o in overrides if o.key_or_group == key and not o.is_sweep_override()]
-    if not given or given[-1] is None:
-        return None
-    return OmegaConf.create({key: str(given[-1])})[key]  # undoes the escapes
+@contextmanager
+def composing(
+    config_dir: str | Path | None = None,
+    config_name: str = PRIMARY,
+    config_path: str | Path | None = None,
+) -> Iterator[Composer]:
+    """Hydra set up for splatlab, with the meaning of its flags of the same names."""
+    folders = {"--config-path": config_path, "--config-dir": config_dir}
+    given = {flag: Path(path).expanduser().absolute() for flag, path in folders.items() if path}
+    for flag, path in given.items():
+        require(path.is_dir(), f"{flag}: {path} is not a folder.")
+
+    with _own_hydra_state():
+        # On the search path, the sweeps' parent would make a config group of every folder in it.
+        for file in resource_dir("sweeps").glob("*.yaml"):
+            if not any((path / "sweeps" / file.name).exists() for path in given.values()):
+                ConfigStore.instance().store(file.stem, OmegaConf.load(file), "sweeps")
+        _UsersFolders.by_flag = given
+        try:
+            initialize_config_dir(str(resource_dir("conf")), "train", version_base="1.3")
+        finally:
+            _UsersFolders.by_flag = {}
+        yield Composer(GlobalHydra.instance().config_loader(), config_name)
 
 
-def _names_a_recipe(overrides: Sequence[Override]) -> bool:
-    given = [o.value() for o in overrides if o.get_key_element() == "recipe"]
-    return bool(given) and given[-1] != "auto"
+@contextmanager
+def resolving(config: DictConfig) -> Iterator[None]:
+    """Within this, `${hydra:...}` refers to `config`."""
+    current = HydraConfig.instance()
+    before = current.cfg
+    current.set_config(config)
+    OmegaConf.set_readonly(config.hydra, False)
+    try:
+        with explained():
+            yield
+    finally:
+        current.cfg = before
 
 
-def _automatic_recipe(config: DictConfig) -> list[str]:
-    """The override that settles `recipe=auto`."""
-    if config.hydra.runtime.choices.get("recipe") != "auto":
-        return []
-    for_scene = NERF_RECIPE if config.model.kind is ModelKind.nerf else SCENE_RECIPE
-    return [f"recipe={DEMO_RECIPE if config.data.path is None else for_scene}"]
+def task_overrides(hydra: DictConfig) -> list[str]:
+    return [str(line) for line in OmegaConf.to_container(hydra.overrides.task) or ()]
 
 
-def _apply_per_strategy(values: Plain) -> None:
-    """A recipe's `per_strategy` holds, by class name, the keys that not all strategies have."""
-    by_class = values.pop("per_strategy", {})
-    for ancestor in variant_class("strategy", values).__mro__:
-        values["strategy"] = by_class.get(ancestor.__name__, {}) | values["strategy"]
+class _UsersFolders(SearchPathPlugin):
+    by_flag: ClassVar[dict[str, Path]] = {}  # empty for every Hydra but ours
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if path := self.by_flag.get("--config-path"):
+            search_path.prepend("command-line", f"file://{path}", SearchPathQuery(provider="main"))
+        if path := self.by_flag.get("--config-dir"):
+            search_path.append("command-line", f"file://{path}")
+
+
+@contextmanager
+def _own_hydra_state() -> Iterator[None]:
+    """Hydra keeps its state in singletons, which a notebook or a script may be using too."""
+    Plugins.instance().register(_UsersFolders)
+    hydra, version, store = GlobalHydra.instance(), VersionBase.instance(), ConfigStore.instance()
+    before = hydra.hydra, version.version_base, store.repo
+    job_name = JobRuntime().get("name")
+    hydra.clear()
+    # A stored `config` would be taken for the schema of ours.
+    store.repo = {name: node for name, node in store.repo.items() if name != f"{PRIMARY}.yaml"}
+    store.repo["sweeps"] = dict(store.repo.get("sweeps", {}))
+    try:
+        yield
+    finally:
+        hydra.hydra, version.version_base, store.repo = before
+        JobRuntime().set("name", job_name)
+
+
+def _record(overrides: Sequence[Override], hydra: DictConfig) -> None:
+    """Hydra noted only the overrides that it was given."""
+    task = [override for override in overrides if not override.is_hydra_override()]
+    hydra.overrides.task = [override.input_line for override in task]
+    style = hydra.job.config.override_dirname
+    lines = sorted(str(o.input_line) for o in task if o.key_or_group not in style.exclude_keys)
+    hydra.job.override_dirname = style.item_sep.join(lines).replace("=", style.kv_sep)

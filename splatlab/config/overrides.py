@@ -1,20 +1,29 @@
 """Overrides as people type them."""
 
+import logging
 import os
+import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import fields
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import OverrideParseException
+from omegaconf import OmegaConf
 
 from splatlab.config.convert import escaped
+from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
+from splatlab.settings import all_settings
 
-_TEXT_KEYS = (
-    *("out", "resume", "repeat", "data.path", "data.images", "data.reconstruction"),
-    *("model.init_ply", "hydra.sweep.dir", "hydra.run.dir", "logger.name", "logger.group"),
-)
+log = logging.getLogger(__name__)
+
+_TEXT_KEYS = {key for key, field in all_settings(RunConfig) if field.type in (str, str | None)}
+_TEXT_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag)\((.*)\)")
+# One value of a list with commas. Those within quotes or `${...}` separate nothing.
+_ITEM = re.compile(r"""\s*"[^"]*"(?=,|$)|\s*'[^']*'(?=,|$)|(?:\$\{[^}]*\}|[^,])+""")
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
@@ -30,24 +39,64 @@ def parse(overrides: Sequence[str]) -> list[Override]:
         ) from error
 
 
-def with_literal_paths(overrides: Sequence[str], multirun: bool = False) -> list[str]:
-    """Quote paths and names, in which Hydra would reject accents and brackets, and expand `${`.
+def with_text_quoted(overrides: Sequence[str], multirun: bool = False) -> list[str]:
+    """Quote paths and names, in which Hydra would reject accents and brackets, or read `007` as 7.
 
-    A value in quotes of its own is left to Hydra. In a multirun, commas still separate values.
+    Interpolations and sweep functions keep their meaning, and in a multirun so do commas.
     """
     result = []
     for override in overrides:
         key, equals, value = override.partition("=")
-        if equals and key.lstrip("+") in _TEXT_KEYS and not value.startswith(("'", '"')):
-            texts = value.split(",") if multirun else [value]
-            override = f"{key}={','.join(t if t == 'null' else quoted(t) for t in texts)}"
+        if key.lstrip("+") in _TEXT_KEYS and equals:
+            override = f"{key}={_text(value, multirun)}"
+        elif equals and not value.startswith("{") and not _is_readable(override):
+            is_list = value.startswith("[") and value.endswith("]")
+            override = f"{key}={f'[{_items(value[1:-1])}]' if is_list else _text(value, multirun)}"
         result.append(override)
     return result
 
 
-def asks_for_several_runs(override: Override) -> bool:
-    return override.key_or_group == "sweeps" or override.is_sweep_override()
-
-
 def quoted(text: str) -> str:
+    """As a value that Hydra and OmegaConf read back unchanged."""
     return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def _is_readable(override: str) -> bool:
+    try:
+        return bool(parse([override]))
+    except SplatlabError:
+        return False
+
+
+def _text(value: str, multirun: bool) -> str:
+    if (call := _SWEEP_FUNCTION.fullmatch(value)) and not _exists(value):
+        is_plain_choice = call[1] == "choice" and not _SWEEP_FUNCTION.fullmatch(call[2])
+        return f"choice({_items(call[2])})" if is_plain_choice else value
+    return _items(value) if multirun and value else _item(value)
+
+
+def _items(values: str) -> str:
+    return ",".join(_item(item.lstrip()) for item in _ITEM.findall(values))
+
+
+def _item(text: str) -> str:
+    if text == "null" or (text.startswith(("'", '"')) and text.endswith(text[0])):
+        return text
+    return QuotedString(text, Quote.single).with_quotes() if _interpolates(text) else quoted(text)
+
+
+def _interpolates(text: str) -> bool:
+    """`${` is part of a name where the folder exists, or where it starts no interpolation."""
+    named = re.match(r".*\$\{[^/]*", text)
+    if named is None or _exists(named[0]):
+        return False
+    roots = {"", "hydra", *(field.name for field in fields(RunConfig))}
+    for name, is_resolver in re.findall(r"\$\{\s*([^:{}]*)(:?)", text):
+        if not (OmegaConf.has_resolver(name) if is_resolver else name.split(".")[0] in roots):
+            log.warning("%s is taken as it stands: %s is no setting or resolver.", text, name)
+            return False
+    return True
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (pathlib's may raise)

@@ -5,16 +5,14 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from splatlab.config.convert import Plain, from_plain, read_yaml, to_plain
+from splatlab.config.convert import VARIANTS, Plain, from_plain, read_yaml, to_plain
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
+from splatlab.settings import FIXED, marked
 from splatlab.training.checkpoint import read_config
 from splatlab.training.run_folder import RunFolder, SavedRun
 
-# These shape the saved state, or say which experiment it is.
 _FIXED = (
-    *("model.kind", "recipe", "seed", "tiling._target_", "strategy._target_"),
-    *("data.demo.views", "data.demo.size", "data.demo.exposure", "data.demo.pose_noise"),
     *("model.sh_degree", "model.antialiased", "model.bilagrid", "model.pose_opt"),
     *("model.grids.width", "model.grids.height", "model.grids.levels"),
     *("nerf.marching", "nerf.bounded", "nerf.box_scale", "nerf.field"),
@@ -24,21 +22,38 @@ _FIXED = (
 )
 
 
-def saved_config(path: str | Path) -> RunConfig:
-    """Of a run folder or a checkpoint."""
+def resumed_settings(path: str | Path) -> Plain:
+    """Of a run folder or a checkpoint.
+
+    A run writes `config.yaml` whenever it starts, so that is newer than its checkpoint if it was
+    resumed with other settings and killed before it saved again.
+    """
     run = SavedRun.at(path)
-    source = run.checkpoint or RunFolder.at(path).config
-    return _checked(read_config(source) if run.checkpoint else read_yaml(source), source)
+    has_file = run.folder is not None and run.folder.has_run_config()
+    source = run.folder.config if run.folder and has_file else run.checkpoint
+    return _settings(source or RunFolder.at(path).config) | {"out": None, "overwrite": False}
 
 
-def repeated_config(path: str | Path) -> RunConfig:
-    """The settings of a run folder, finished or not, for a new run."""
-    source = RunFolder.at(path).config
-    config = _checked(read_yaml(source), source)
-    return replace(config, logger=replace(config.logger, id=None, name=None, group=None))
+def repeated_settings(path: str | Path) -> Plain:
+    """Of a run folder, finished or not, for a new run."""
+    values = _settings(RunFolder.at(path).config)
+    logger = values["logger"] | {"id": None, "name": None, "group": None}
+    return values | {"out": None, "overwrite": False, "logger": logger}
 
 
-def as_saved(config: RunConfig, folder: RunFolder, wandb_id: str) -> RunConfig:
+def inference_settings(checkpoint: Path) -> Plain:
+    """Without the classes that only training needs, so a user's own need not be importable."""
+    values = read_config(checkpoint)
+    for group in VARIANTS:
+        if not values[group]["_target_"].startswith("splatlab."):
+            del values[group]
+    values |= {"model": values["model"] | {"losses": {}, "corrections": {}}, "callbacks": {}}
+    return _completed(values, checkpoint) | {"out": None, "overwrite": False}
+
+
+def as_saved(
+    config: RunConfig, folder: RunFolder | None = None, wandb_id: str | None = None
+) -> RunConfig:
     """The config that means the same from any working directory, and opens no port unasked."""
 
     def absolute(path: str | None) -> str | None:
@@ -47,7 +62,7 @@ def as_saved(config: RunConfig, folder: RunFolder, wandb_id: str) -> RunConfig:
     more_paths = [str(absolute(path)) for path in config.data.more_paths]
     return replace(
         config,
-        out=str(folder.path),
+        out=str(folder.path) if folder else None,
         resume=None,
         repeat=None,
         overwrite=False,
@@ -60,21 +75,38 @@ def as_saved(config: RunConfig, folder: RunFolder, wandb_id: str) -> RunConfig:
     )
 
 
-def _checked(values: Plain, source: Path) -> RunConfig:
+def check_compatible(config: RunConfig, saved: Plain | None = None) -> None:
+    """Raise if a fixed setting differs from `saved`, by default those of the resumed run."""
+    if saved is None:
+        run = SavedRun.at(str(config.resume))
+        saved = _settings(run.checkpoint or RunFolder.at(str(config.resume)).config)
+    now = to_plain(config)
+    for key in (*marked(RunConfig, FIXED), *(f"{group}._target_" for group in VARIANTS), *_FIXED):
+        _check_same(key, _select(saved, key), _select(now, key))
+
+
+def _check_same(key: str, before: Any, now: Any) -> None:
+    if isinstance(before, dict):
+        for name in before:
+            _check_same(f"{key}.{name}", before[name], now[name])
+    elif before != now:
+        raise SplatlabError(
+            f"{key.removesuffix('._target_')} cannot change in a saved run: it has {before}, "
+            f"not {now}."
+        )
+
+
+def _settings(source: Path) -> Plain:
+    is_yaml = source.suffix == ".yaml"
+    return _completed(read_yaml(source) if is_yaml else read_config(source), source)
+
+
+def _completed(values: Plain, source: Path) -> Plain:
+    """With the keys that are newer than `values`."""
     try:
-        return from_plain(values)
+        return to_plain(from_plain(values))
     except SplatlabError as error:
         raise SplatlabError(f"The config in {source} does not fit this splatlab: {error}") from None
-
-
-def check_compatible(saved: RunConfig, config: RunConfig) -> None:
-    before, now = to_plain(saved), to_plain(config)
-    for key in _FIXED:
-        if _select(before, key) != _select(now, key):
-            raise SplatlabError(
-                f"{key.removesuffix('._target_')} cannot change in a saved run: {config.resume} "
-                f"has {_select(before, key)}, not {_select(now, key)}."
-            )
 
 
 def _select(values: Plain, key: str) -> Any:

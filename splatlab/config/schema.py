@@ -14,19 +14,21 @@ from splatlab.errors import require
 from splatlab.models.splat.config import SplatConfig
 from splatlab.nerf.config import NerfConfig
 from splatlab.ops.variants import KernelConfig
+from splatlab.settings import FIXED, INCIDENTAL, NERF, OPTION, SPLATS, STEPS
 from splatlab.splats.strategies.base import Strategy
 from splatlab.splats.strategies.default import DefaultStrategy
 
 
 @dataclass
 class DataConfig(SceneOptions):
-    grid: int | str = 1  # N×N tiles, or "auto"
-    batch_size: int = 1
+    grid: int | str = field(default=1, metadata=SPLATS)  # N×N tiles, or "auto"
+    batch_size: int = field(default=1, metadata=SPLATS)
     memory_budget_gib: float | None = None  # of the GPU; None: all that is free
-    coarse: CoarseToFine = field(default_factory=CoarseToFine)
-    demo: DemoOptions = field(default_factory=DemoOptions)  # the scene where `path` is None
+    coarse: CoarseToFine = field(default_factory=CoarseToFine, metadata=SPLATS)
+    # The scene where `path` is None.
+    demo: DemoOptions = field(default_factory=DemoOptions, metadata=FIXED)
     more_paths: list[str] = field(default_factory=list)  # model=nerf: further scenes, a field each
-    rays: RayOptions = field(default_factory=RayOptions)
+    rays: RayOptions = field(default_factory=RayOptions, metadata=NERF)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,16 +51,14 @@ class ModelKind(Enum):
 class ModelConfig(SplatConfig):
     """A NeRF takes the background, the depth weight and the corrections from here."""
 
-    kind: ModelKind = ModelKind.splat
+    kind: ModelKind = field(default=ModelKind.splat, metadata=FIXED | OPTION)
     losses: dict[str, Any] = field(default_factory=dict)  # further ones, each with a `_target_`
+    corrections: dict[str, Any] = field(default_factory=dict)  # likewise
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, loss in self.losses.items():
-            require(
-                loss is None or (isinstance(loss, dict) and "_target_" in loss),
-                f"model.losses.{name} needs a _target_ that names its class.",
-            )
+        _require_targets("model.losses", self.losses)
+        _require_targets("model.corrections", self.corrections)
 
 
 class Accelerator(Enum):
@@ -72,16 +72,17 @@ class Accelerator(Enum):
 class TrainerConfig:
     """Intervals count optimizer steps, and 0 means never."""
 
-    max_steps: int = 30_000
+    max_steps: int = field(default=30_000, metadata=STEPS)
     nominal_steps: int | None = 30_000  # the length that schedules are stated for; None pins them
     accelerator: Accelerator = Accelerator.auto
     devices: int = 1  # on each node; they share a photo's tiles
     num_nodes: int = 1
     share_gpu: bool = False  # a node's ranks all use one card, through gloo: for testing
-    val_check_interval: int = 5000
-    log_every: int = 100  # the host waits for the device this often, and no more
-    checkpoint_every: int = 0
-    checkpoint_minutes: float = 5.0
+    val_check_interval: int = field(default=5000, metadata=STEPS)
+    # The host waits for the device this often, and no more.
+    log_every: int = field(default=100, metadata=STEPS)
+    checkpoint_every: int = field(default=0, metadata=STEPS | INCIDENTAL)
+    checkpoint_minutes: float = field(default=5.0, metadata=INCIDENTAL)
     initial_scores: bool = False  # also score the model before the first step
     color_corrected_scores: bool = False  # also without model.bilagrid, to compare with it
     save: bool = True  # False writes no checkpoint, PLY or renders
@@ -101,6 +102,7 @@ class TrainerConfig:
 
 class LoggerBackend(Enum):
     wandb = "wandb"  # and metrics.csv
+    tensorboard = "tensorboard"  # and metrics.csv
     csv = "csv"
 
 
@@ -135,27 +137,32 @@ class Equal(Enum):
 
 @dataclass
 class RunConfig:
-    recipe: str = "auto"
-    seed: int = 0
-    out: str | None = None
-    overwrite: bool = False  # replace the run that `out` holds
+    recipe: str = field(default="auto", metadata=FIXED)
+    seed: int = field(default=0, metadata=FIXED)
+    out: str | None = field(default=None, metadata=INCIDENTAL)
+    overwrite: bool = field(default=False, metadata=INCIDENTAL)  # replace the run that `out` holds
     resume: str | None = None
-    repeat: str | None = None  # a run whose settings to take, from step 0
-    equal: Equal | None = None  # what `tiling=per_tile` keeps equal to a run on whole photos
+    # A run whose settings to take, from step 0.
+    repeat: str | None = field(default=None, metadata=INCIDENTAL)
+    # What `tiling=per_tile` keeps equal to a run on whole photos.
+    equal: Equal | None = field(default=None, metadata=SPLATS)
     profile: bool = False
-    viewer: bool = False  # follow the run in a browser
-    viewer_host: str = "127.0.0.1"
-    viewer_port: int | None = None  # by default 8080, or a free one if that is taken
+    viewer: bool = field(default=False, metadata=INCIDENTAL)  # follow the run in a browser
+    viewer_host: str = field(default="127.0.0.1", metadata=INCIDENTAL)
+    # By default 8080, or a free one if that is taken.
+    viewer_port: int | None = field(default=None, metadata=INCIDENTAL)
     data: DataConfig = field(default_factory=DataConfig)
-    tiling: Tiling = field(default_factory=ExactTiling)
+    tiling: Tiling = field(default_factory=ExactTiling, metadata=SPLATS)
     model: ModelConfig = field(default_factory=ModelConfig)
-    strategy: Strategy = field(default_factory=DefaultStrategy)
-    nerf: NerfConfig = field(default_factory=NerfConfig)
+    strategy: Strategy = field(default_factory=DefaultStrategy, metadata=SPLATS)
+    nerf: NerfConfig = field(default_factory=NerfConfig, metadata=NERF)
     kernels: KernelConfig = field(default_factory=KernelConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig, metadata=INCIDENTAL)
+    callbacks: dict[str, Any] = field(default_factory=dict)  # Lightning's, each with a `_target_`
 
     def __post_init__(self) -> None:
+        _require_targets("callbacks", self.callbacks)
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2⁶³ − 1, not {self.seed}.")
         for name in ("out", "resume", "repeat"):
             require(getattr(self, name) != "", f"{name} is empty. Name a folder, or leave it out.")
@@ -182,3 +189,12 @@ class RunConfig:
                 "Several devices share the tiles of one update, and tiling=per_tile makes an "
                 "update of each. Use tiling=exact, or trainer.devices=1 and trainer.num_nodes=1.",
             )
+
+
+def _require_targets(key: str, nodes: dict[str, Any]) -> None:
+    """None turns off a node that a file has set."""
+    for name, node in nodes.items():
+        require(
+            node is None or (isinstance(node, dict) and "_target_" in node),
+            f"{key}.{name} needs a _target_ that names its class.",
+        )

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from splatlab.config.loader import compose
+from splatlab.config.loader import composing, single_run
+from splatlab.config.overrides import with_text_quoted
+from splatlab.config.saved import check_compatible, inference_settings
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
 from splatlab.ops.variants import KernelConfig
@@ -24,7 +26,12 @@ def reopen(path: str | Path, overrides: Sequence[str] = ()) -> Trained:
     saved = SavedRun.at(path)
     if saved.checkpoint is None:
         raise SplatlabError(f"{path} has no checkpoint yet.")
-    config = compose(["trainer.accelerator=auto", *overrides, f"resume={saved.checkpoint}"])
+    settings = inference_settings(saved.checkpoint)
+    with composing() as composer:
+        lines = with_text_quoted(["trainer.accelerator=auto", *overrides])
+        config = single_run(composer.load(lines, saved=settings), "give one value")
+    check_compatible(config, settings)
+    config.resume = str(saved.checkpoint)
     if not any(override.startswith("kernels") for override in overrides):
         config.kernels = KernelConfig()
     config.model = replace(config.model, losses={}, half_sh_moments=False, visible_only=False)

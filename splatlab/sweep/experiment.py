@@ -1,29 +1,37 @@
 """When two configs are the same experiment."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Plain = dict[str, Any]
-
-_EXACT = {"_target_": "splatlab.data.tiling.ExactTiling"}
-_PER_TILE = "splatlab.data.tiling.PerTileTiling"
-_VIEWER_KEYS = ("viewer", "viewer_host", "viewer_port")
+from splatlab.config.convert import VARIANTS, Plain, target_of, to_plain, variant_class
+from splatlab.config.schema import RunConfig
+from splatlab.data.tiling import ExactTiling, PerTileTiling
+from splatlab.errors import SplatlabError
+from splatlab.settings import INCIDENTAL, marked
 
 
 def experiment(config: Plain) -> Plain:
     """A plain config without the settings that only say where and how often it is written."""
-    kept = _without(config, "out", "overwrite", "repeat", "logger", *_VIEWER_KEYS)
-    kept["trainer"] = _without(config["trainer"], "checkpoint_every", "checkpoint_minutes")
+    kept = copy.deepcopy(config)
+    for key in marked(RunConfig, INCIDENTAL):
+        *parents, name = key.split(".")
+        node = kept
+        for parent in parents:
+            node = node.get(parent, {})
+        node.pop(name, None)
     if path := config["data"]["path"]:
-        kept["data"] = config["data"] | {"path": str(Path(path).expanduser().absolute())}
+        kept["data"]["path"] = str(Path(path).expanduser().absolute())
     return kept
 
 
 def without_idle_settings(config: Plain) -> Plain:
     """Also without those that change nothing, such as the variants of a feature that is off."""
     tiling, model, kernels = config["tiling"], config["model"], config["kernels"]
-    if config["data"]["grid"] == 1 and tiling["_target_"] == _PER_TILE:
-        tiling = _EXACT
+    if config["data"]["grid"] == 1 and tiling["_target_"] == target_of(PerTileTiling):
+        tiling = {"_target_": target_of(ExactTiling)}
     if not model.get("bilagrid"):
         model, kernels = _without(model, "grids"), _without(kernels, "bilagrid")
     if not model.get("pose_opt"):
@@ -31,6 +39,25 @@ def without_idle_settings(config: Plain) -> Plain:
         if kernels["step"] == "stock":  # or kernels.pose would be what chooses the step
             kernels = _without(kernels, "pose")
     return config | {"tiling": tiling, "model": model, "kernels": kernels}
+
+
+def departures(config: Plain) -> Plain:
+    """By dotted key, what differs from the defaults. Keys that a release adds leave it as it is."""
+    defaults = to_plain(RunConfig())
+    for group in VARIANTS:
+        defaults[group] = {}
+        with suppress(SplatlabError, TypeError):  # not importable, or a field has no default
+            defaults[group] = _without(to_plain(variant_class(group, config)()), "_target_")
+    usual = dict(flattened(defaults))
+    return {key: value for key, value in flattened(config) if usual.get(key, ...) != value}
+
+
+def flattened(values: Plain, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _without(values: Plain, *keys: str) -> Plain:

@@ -1,31 +1,26 @@
-"""`splatlab train -m`: a Hydra multirun."""
+"""`splatlab train -m`: a Hydra multirun whose jobs are checked first, and run only once."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper, BasicSweeperConf
-from hydra._internal.hydra import Hydra
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.types import HydraContext, RunMode
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from splatlab.config.convert import explained
+from splatlab.config.convert import escaped, explained
 from splatlab.config.idle import warn_of_idle_settings
-from splatlab.config.loader import PRIMARY, Loader
-from splatlab.config.overrides import parse, quoted, with_literal_paths
+from splatlab.config.loader import Composer, resolving
+from splatlab.config.overrides import parse, quoted, with_text_quoted
 from splatlab.errors import SplatlabError, require
-from splatlab.files import write_file, writing
+from splatlab.files import write_file
 from splatlab.run.start import keep_out_of_scene
 from splatlab.sweep.gpu_slots import visible_gpus
-from splatlab.sweep.job import Task, is_finished
-from splatlab.sweep.job_record import JobRecord, place
-from splatlab.sweep.plan import Job, grid_jobs, task_overrides
+from splatlab.sweep.hydra_app import HydraApp
+from splatlab.sweep.job import Task
+from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
+from splatlab.sweep.plan import Job, grid_jobs
 from splatlab.training.run_folder import SWEEP_FILE, RunFolder
 
 log = logging.getLogger(__name__)
@@ -42,47 +37,48 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def multirun(overrides: Sequence[str], config_dir: Path | None = None) -> Outcome:
+def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
     """Raises only before the first job. What goes wrong after that is in the outcome."""
-    overrides = with_literal_paths(overrides, multirun=True)
+    lines = with_text_quoted(lines, multirun=True)
+    overrides = parse(lines)
     _check_plugins(overrides)
-    loader = Loader(config_dir)
-    hydra = Hydra("train", loader)
-    GlobalHydra.instance().clear()
-    GlobalHydra.instance().initialize(hydra)
+    shared = composer.load([*lines, "hydra.mode=MULTIRUN"])
+    swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
+    require("out" not in swept, "A sweep has one out=. Its jobs get numbered folders in it.")
+    sweep = _settle_folder(shared, {override.key_or_group for override in overrides})
+    app = HydraApp(composer, shared)
+    with explained():
+        combinations = app.combinations()
+        jobs = grid_jobs(app, combinations or [])
+        swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
+        gpus = _gpus_to_share(shared.hydra.launcher)
+    if len({job.config.model.kind for job in jobs}) == 1:
+        warn_of_idle_settings(list(jobs[0].record.overrides), jobs[0].config.model.kind)
+    if sweep.is_relative_to(Path("multirun").absolute()):  # Hydra's default
+        for scene in {job.config.data.path for job in jobs} or {shared.data.path}:
+            keep_out_of_scene(scene)
+
+    folders = JobFolders(sweep)
+    with folders.locked():
+        todo = _place(jobs, folders, shared.hydra)
+        if combinations is None and shared.overwrite:
+            _clear_trials(folders, swept)
+    app.notify("on_multirun_start")
+    task = Task(folders, {path: job.config for path, job in todo}, swept, gpus)
     try:
-        with explained():
-            shared = hydra.compose_config(
-                PRIMARY, [*overrides, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN
-            )
-            is_grid = shared.hydra.sweeper._target_ == BasicSweeperConf._target_
-            jobs = grid_jobs(loader, shared) if is_grid else []  # the others choose as they go
-            if len({job.config.model.kind for job in jobs}) == 1:
-                named = [override.key_or_group for override in parse(jobs[0].overrides)]
-                warn_of_idle_settings(named, jobs[0].config.model.kind)
-            folder = _make_folder(shared, jobs)
-            swept = {o.key_or_group for o in parse(overrides) if o.is_sweep_override()}
-            swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
-            task = Task(swept, _gpus_to_share(shared.hydra.launcher))
-            context = HydraContext(loader, Callbacks(shared))
-            context.callbacks.on_multirun_start(config=shared, config_name=PRIMARY)
-        try:
-            if is_grid:
-                _launch(jobs, folder, shared, context, task)
-            else:
-                _search(shared, context, task)
-        except Exception as error:  # launchers and sweepers raise what they like
-            failure = str(error).strip() or type(error).__name__
-            return Outcome(folder, failure)
-        context.callbacks.on_multirun_end(config=shared, config_name=PRIMARY)
-        return Outcome(folder, None)
-    finally:
-        GlobalHydra.instance().clear()
+        if combinations is None:
+            app.search(task)
+        else:
+            _launch(app, task, todo, len(jobs))
+    except Exception as error:  # launchers and sweepers raise what they like
+        return Outcome(sweep, str(error).strip() or type(error).__name__)
+    app.notify("on_multirun_end")
+    return Outcome(sweep, None)
 
 
-def _check_plugins(overrides: Sequence[str]) -> None:
+def _check_plugins(overrides: Sequence[Override]) -> None:
     """Hydra would only say that there is no such option."""
-    for override in parse(overrides):
+    for override in overrides:
         if override.key_or_group in ("hydra/launcher", "hydra/sweeper", "sweeps"):
             for name, package in _PLUGINS.items():
                 if str(override.value()).startswith(name):
@@ -90,16 +86,17 @@ def _check_plugins(overrides: Sequence[str]) -> None:
                     require(found, f"{override.input_line} needs `pip install {package}`.")
 
 
-def _make_folder(shared: DictConfig, jobs: Sequence[Job]) -> Path:
-    folder = Path(shared.hydra.sweep.dir).expanduser()
-    if folder.is_relative_to("multirun"):  # Hydra's default
-        for scene in (shared.data.path, *(job.config.data.path for job in jobs)):
-            keep_out_of_scene(scene)
-    holds_run = RunFolder(folder).has_run_config()
-    require(not holds_run, f"{folder} holds a single run. Give the sweep another out=.")
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder.absolute()
+def _settle_folder(shared: DictConfig, named: Collection[str]) -> Path:
+    """Resolved once, so that a `${now:...}` or a `${seed}` in it is the same for every job."""
+    with resolving(shared):
+        is_twice = shared.out and "hydra.sweep.dir" in named
+        require(not is_twice, "Give out or hydra.sweep.dir, not both.")
+        sweep = Path(shared.out or shared.hydra.sweep.dir).expanduser().absolute()
+    holds_run = RunFolder(sweep).has_run_config()
+    require(not holds_run, f"{sweep} holds a single run. Give the sweep another out=.")
+    shared.hydra.sweep.dir = escaped(str(sweep))
+    shared.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(str(sweep))}")
+    return sweep
 
 
 def _gpus_to_share(launcher: DictConfig) -> list[str]:
@@ -110,38 +107,47 @@ def _gpus_to_share(launcher: DictConfig) -> list[str]:
     return gpus if launcher.n_jobs > 1 else []  # a single worker is this very process
 
 
-def _launch(
-    jobs: Sequence[Job], sweep: Path, shared: DictConfig, context: HydraContext, task: Task
-) -> None:
-    """As Hydra's basic sweeper does, but without the jobs that are finished or the same."""
-    placed = [(job, place(job.record, sweep, job.folder_names(n))) for n, job in enumerate(jobs)]
-    todo = [(job, at) for job, at in placed if not is_finished(job.config, RunFolder(at))]
+def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[tuple[Path, Job]]:
+    """The jobs that are still to run, each with its folder."""
+    providers = [source.provider for source in hydra.runtime.config_sources]
+    uses_own_files = any("command-line" in name or "searchpath" in name for name in providers)
+    placed = {
+        folders.find(job.record, uses_own_files)
+        or folders.create(job.record, number, job.folder_name): job
+        for number, job in enumerate(jobs)
+    }
+    _clear({path: job.record for path, job in placed.items() if job.config.overwrite})
+    todo = [(path, job) for path, job in placed.items() if not RunFolder(path).metrics.exists()]
+    for path, job in todo:
+        if folders.records[path].format < FORMAT and not RunFolder(path).checkpoint.exists():
+            job.record.write(path, "pending")  # it starts afresh, with today's recipe
     if len(todo) < len(jobs):
         log.info("%d of %d jobs are finished already.", len(jobs) - len(todo), len(jobs))
     # A job that broke may have taken its process or its GPU along, and may do so again.
-    todo.sort(key=lambda pair: JobRecord.read(pair[1]).status in ("failed", "running"))
-    for job, at in todo:
-        if job.config.overwrite:
-            job.record.write(at, "pending")
-    write_file(sweep / SWEEP_FILE, OmegaConf.to_yaml(shared))
-    if not todo:
-        return
+    return sorted(todo, key=lambda pair: JobRecord.read(pair[0]).status in ("failed", "running"))
 
-    launcher = Plugins.instance().instantiate_launcher(context, task, shared)
+
+def _clear_trials(folders: JobFolders, searched: Collection[str]) -> None:
+    """Those of an earlier search over the same keys."""
+    _clear({at: r for at, r in folders.records.items() if r.overrides.keys() >= set(searched)})
+
+
+def _clear(records: dict[Path, JobRecord]) -> None:
+    """Before the first job starts, so that no old result outlasts a sweep that ends early."""
+    for path, record in records.items():
+        RunFolder(path).check_replaceable(needed=record.experiment["model"]["init_ply"])
+        RunFolder(path).check_free(may_hold_run=True)
+    for path, record in records.items():
+        RunFolder(path).clear()
+        record.write(path, "pending")
+
+
+def _launch(app: HydraApp, task: Task, todo: Sequence[tuple[Path, Job]], total: int) -> None:
+    sweep = task.folders.sweep
+    write_file(sweep / SWEEP_FILE, OmegaConf.to_yaml(app.config))
     lines = [
-        [*job.overrides, f"hydra.sweep.subdir={quoted(str(at.relative_to(sweep)))}"]
-        for job, at in todo
+        [*job.overrides, f"hydra.sweep.subdir={quoted(str(path.relative_to(sweep)))}"]
+        for path, job in todo
     ]
-    results: list[JobReturn] = []
-    for batch in BasicSweeper.split_overrides_to_chunks(lines, shared.hydra.sweeper.max_batch_size):
-        results += launcher.launch(batch, initial_job_idx=len(results))
-    errors = [result._return_value for result in results if result.status is JobStatus.FAILED]
-    if errors:
-        raise SplatlabError(f"{len(errors)} of {len(jobs)} jobs failed. The first: {errors[0]}")
-
-
-def _search(shared: DictConfig, context: HydraContext, task: Task) -> None:
-    sweeper = Plugins.instance().instantiate_sweeper(
-        hydra_context=context, task_function=task, config=shared
-    )
-    sweeper.sweep(task_overrides(shared.hydra))
+    if lines and (errors := app.launch(lines, task)):
+        raise SplatlabError(f"{len(errors)} of {total} jobs failed. The first: {errors[0]}")

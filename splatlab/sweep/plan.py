@@ -1,22 +1,19 @@
-"""From a sweep's overrides to its jobs and their folders."""
+"""From a sweep's overrides to its jobs."""
 
-import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from splatlab.config.convert import from_hydra, to_plain
-from splatlab.config.loader import Loader
+from splatlab.config.convert import to_plain
+from splatlab.config.loader import checked, resolving, task_overrides
 from splatlab.config.overrides import parse
 from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.errors import require
 from splatlab.sweep.experiment import experiment, without_idle_settings
+from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job_record import JobRecord
 
 
@@ -28,45 +25,30 @@ class Job:
     record: JobRecord
 
     @classmethod
-    def of(cls, config: RunConfig, hydra: DictConfig) -> "Job":
+    def of(cls, composed: DictConfig, hydra: DictConfig) -> "Job":
+        config, lines = checked(composed), task_overrides(hydra)
         _check_ranks(config.trainer)
-        lines = task_overrides(hydra)
-        typed = {
-            o.key_or_group: value if isinstance(value := o.value(), str) else _as_typed(o)
-            for o in parse(lines)
-        }
+        typed = {override.key_or_group: _as_typed(override) for override in parse(lines)}
         settings = experiment(to_plain(config))
         if "sweeps" in typed:  # a product typed by hand gets every run that it asks for
             settings = without_idle_settings(settings)
         return cls(lines, config, hydra, JobRecord(typed, json.loads(json.dumps(settings))))
 
-    def folder_names(self, number: int) -> Iterator[str]:
-        """What `hydra.sweep.subdir` gives for this job number and later ones, while it changes."""
-        name = None
-        for later in itertools.count(number):
-            self.hydra.job.num = later
-            previous, name = name, str(self.hydra.sweep.subdir)
-            if name == previous:
-                return
-            yield name
+    def folder_name(self, number: int) -> str:
+        self.hydra.job.num = number
+        return str(self.hydra.sweep.subdir)
 
 
-def grid_jobs(loader: Loader, shared: DictConfig) -> list[Job]:
+def grid_jobs(app: HydraApp, combinations: Sequence[list[str]]) -> list[Job]:
     """Every combination, checked. Those that mean the same become one job."""
-    lines = [f"{key}={values}" for key, values in (shared.hydra.sweeper.params or {}).items()]
-    lines += task_overrides(shared.hydra)
-    overrides = OverridesParser.create(loader).parse_overrides(lines)
-    (combinations,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
     same: dict[str, list[Job]] = {}
-    for combination in combinations:
-        composed = loader.load_sweep_config(shared, list(combination))
-        job = Job.of(from_hydra(composed), composed.hydra)
-        same.setdefault(json.dumps(job.record.experiment, sort_keys=True), []).append(job)
+    for number, combination in enumerate(combinations):
+        composed = app.loader.load_sweep_config(app.config, combination)
+        composed.hydra.job.id = composed.hydra.job.num = number
+        with resolving(composed):
+            job = Job.of(composed, composed.hydra)
+        same.setdefault(job.record.identity, []).append(job)
     return [_merged(jobs) for jobs in same.values()]
-
-
-def task_overrides(hydra: DictConfig) -> list[str]:
-    return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
 
 
 def _check_ranks(options: TrainerConfig) -> None:
@@ -91,4 +73,5 @@ def _merged(jobs: Sequence[Job]) -> Job:
 
 
 def _as_typed(override: Override) -> str:
-    return str(override.input_line).partition("=")[2]
+    value = override.value()
+    return value if isinstance(value, str) else str(override.input_line).partition("=")[2]

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from splatlab.config.convert import from_plain, read_yaml, to_plain, to_yaml
-from splatlab.config.loader import SCENE_RECIPE, compose
+from splatlab.config.layers import SCENE_RECIPE
+from splatlab.config.loader import compose
 from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import PerTileTiling
 from splatlab.errors import SplatlabError
@@ -142,7 +143,7 @@ def test_a_mistake_gets_one_plain_line(overrides, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["my scène (2), b", "${oc.env:HOME}", "a\\${b}", "C:\\new\\", "it's", "007", "a=b#c"]
+    "text", ["my scène (2), b", "${x y}", "a\\${b}", "C:\\new\\", "it's", "007", "a=b#c"]
 )
 def test_paths_stay_text(tmp_path, text):
     config = compose([f"data.path={text}", f"out={text}"])

@@ -9,7 +9,8 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from splatlab.cli import main
-from splatlab.config.loader import SCENE_RECIPE, compose
+from splatlab.config.layers import SCENE_RECIPE
+from splatlab.config.loader import compose, composing
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.run.train import train
 from splatlab.schedule import Schedule
@@ -57,9 +58,12 @@ def test_six_jobs_are_six_folders_and_six_wandb_runs(tmp_path, empty_cwd):
 @pytest.mark.parametrize("name", JOBS)
 def test_each_sweep_has_its_jobs(name, monkeypatch, empty_cwd):
     planned = []
-    monkeypatch.setattr(multirun, "_launch", lambda jobs, *_: planned.extend(jobs))
-    multirun.multirun([f"+sweeps={name}", "seed=0"])
-    skipped = sum(sweep_job._needs_gpu(job.config) for job in planned)
+    monkeypatch.setattr(
+        multirun, "_launch", lambda _, task, *__: planned.extend(task.planned.values())
+    )
+    with composing() as composer:
+        multirun.multirun(composer, [f"+sweeps={name}", "seed=0"])
+    skipped = sum(map(sweep_job._needs_gpu, planned))
     assert (len(planned) - skipped, skipped) == JOBS[name]
     assert [path.name for path in empty_cwd.iterdir()] == ["multirun"]
 
@@ -193,7 +197,8 @@ def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, caps
 
     monkeypatch.setattr(sweep_job, "train", (redone := []).append)
     assert main([*shared, "seed=0", "overwrite=true"]) == 0
-    assert [(config.out, config.overwrite) for config in redone] == [(str(sweep / "2"), True)]
+    assert [(config.out, config.resume) for config in redone] == [(str(sweep / "2"), None)]
+    assert [(sweep / job / "metrics.json").exists() for job in "0123"] == [True, True, False, True]
 
 
 def test_a_warm_up_takes_steps_once_and_leaves_nothing(scene, tmp_path, monkeypatch):
