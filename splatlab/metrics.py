@@ -78,7 +78,9 @@ class RenderedTile(NamedTuple):
     rendered: Tensor  # the plain model, as any viewer shows it
     photo: Tensor
     mask: Tensor | None  # [H, W]; False is left out
-    through_lens: Tensor  # with the learnt vignetting; without any, `rendered` itself
+    # With what the model learnt of the camera: the vignetting, and for a training photo its own
+    # colour corrections. Without any, it is `rendered` itself.
+    corrected: Tensor
 
     @property
     def inner(self) -> Box:
@@ -87,6 +89,14 @@ class RenderedTile(NamedTuple):
 
 
 Layer = Callable[[RenderedTile], Tensor]  # an image [H, W, 3] of the tile
+
+
+def plain(tile: RenderedTile) -> Tensor:
+    return tile.rendered
+
+
+def corrected(tile: RenderedTile) -> Tensor:
+    return tile.corrected
 
 
 class EvaluatedView:
@@ -98,11 +108,11 @@ class EvaluatedView:
         frame: Box,
         tiles: Callable[[], Iterable[RenderedTile]],
         fused: bool = False,  # whether our CUDA kernels score it
-        has_lens: bool = False,
+        is_corrected: bool = False,  # whether the tiles' `corrected` differs from `rendered`
     ) -> None:
         self.photo_id, self.frame, self.tiles = photo_id, frame, tiles
-        self.fused, self.has_lens = fused, has_lens
-        self.scores = self.scores_of(lambda tile: tile.rendered)  # undefined if all is masked
+        self.fused, self.is_corrected = fused, is_corrected
+        self.scores = self.scores_of(plain)  # undefined if the mask leaves no pixel
 
     @classmethod
     def untiled(

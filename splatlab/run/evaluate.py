@@ -7,7 +7,7 @@ from typing import Any
 
 from splatlab.errors import require
 from splatlab.files import write_json
-from splatlab.run.lpips import load_lpips
+from splatlab.run.lpips import Lpips
 from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
 from splatlab.training.device import choose_device, fresh_gpu
@@ -27,11 +27,11 @@ def evaluate(
     config, checkpoint, folder = reopen(path, overrides)
     device = choose_device(config.trainer.accelerator)
     with fresh_gpu(device):
-        lpips = load_lpips(lpips_net, device, download) if lpips_net else None
+        lpips = Lpips(lpips_net, device, download) if lpips_net else None
         module = MODELS[config.model.kind].build(config, device, checkpoint, None)
         require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
         fits_colors = config.trainer.color_corrected_scores
-        report = score_views(module, lpips=lpips, color_corrected=fits_colors)
+        report = score_views(module, lpips=lpips, color_corrected=fits_colors, pose_fitted=False)
 
     result = {"steps": checkpoint.steps_done, "mean": report.mean, "views": report.views}
     if report.scenes:

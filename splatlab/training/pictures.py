@@ -1,5 +1,7 @@
 """Pictures of a held-out photo beside its render."""
 
+import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from splatlab.metrics import EvaluatedView
 
 _PREVIEW_WIDTH = 1600
 _CROP_HALF_SIDE = 64
+_LONGEST_NAME = 255  # bytes
 
 
 class Picture:
@@ -39,7 +42,10 @@ class Picture:
         return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
 
     def write(self, path: Path) -> None:
-        _write_png(path, self._pair())
+        _write_image(path, _side_by_side(self._pair()))
+
+    def write_preview(self, path: Path) -> None:
+        _write_image(path, self.preview())
 
     def write_seams(self, folder: Path, mask: Tensor | None, grid: int) -> None:
         """Small square crops, named n, each centred on (W/n, H/n). They outlive the full renders.
@@ -54,7 +60,8 @@ class Picture:
         for n in sorted({2, 3, own}):
             x, y = round(width / n), round(height / n)
             half = min(_CROP_HALF_SIDE, x, y, width - x, height - y)
-            _write_png(folder / f"{n}.png", pair[y - half : y + half, :, x - half : x + half])
+            crops = pair[y - half : y + half, :, x - half : x + half]
+            _write_image(folder / f"{n}.png", _side_by_side(crops))
 
     def _pair(self) -> np.ndarray:
         """`[H, 2, W, 3]` uint8: each row of the photo, and of the render."""
@@ -78,13 +85,18 @@ def tiled(view: Any, mask: Tensor | None = None) -> EvaluatedView:
 
 
 def render_path(folder: Path, photo_name: str) -> Path:
-    return folder / f"{photo_name.removesuffix('.png')}.png"
+    """A name that `.png` would make too long for a file is cut, and told apart by its hash."""
+    path = folder / f"{photo_name.removesuffix('.png')}.png"
+    if len(name := os.fsencode(path.name)) <= _LONGEST_NAME:
+        return path
+    start = name[: _LONGEST_NAME - 16].decode(errors="ignore")
+    return path.with_name(f"{start}-{hashlib.sha256(name).hexdigest()[:8]}.png")
 
 
 def _side_by_side(pair: np.ndarray) -> np.ndarray:
     return pair.reshape(len(pair), -1, 3)
 
 
-def _write_png(path: Path, pair: np.ndarray) -> None:
-    _, encoded = cv2.imencode(".png", cv2.cvtColor(_side_by_side(pair), cv2.COLOR_RGB2BGR))
+def _write_image(path: Path, rgb: np.ndarray) -> None:
+    _, encoded = cv2.imencode(path.suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
     write_file(path, encoded.tobytes())

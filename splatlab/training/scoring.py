@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,15 +16,17 @@ from torch import Tensor
 from splatlab.bilagrid.color import ColorWarp
 from splatlab.data.parallel import photo_threads
 from splatlab.data.tiles import View
-from splatlab.metrics import EvaluatedView, FrameScores, Layer, RenderedTile
+from splatlab.metrics import EvaluatedView, FrameScores, Layer, corrected, plain
 from splatlab.training.pictures import Picture, render_path, tiled
+from splatlab.training.protocols import SPLATLAB, ScoreProtocol
 from splatlab.training.run_module import RunModule
 
-LENS, ALIGNED, CORRECTED = "_lens", "_pose_aligned", "_color_corrected"
+LENS, ALIGNED, FITTED, CORRECTED = "_lens", "_pose_aligned", "_pose_fitted", "_color_corrected"
 _PIXELS_IN_FLIGHT = 100_000_000  # of pictures that wait to be written, at some 25 bytes each
 
 Scores = dict[str, float | None]  # None where there is nothing to score
-Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3] in 0..1
+Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3]
+Job = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,53 @@ class Report:
     mean: Scores
     previews: dict[str, np.ndarray]  # by photo name, from `Picture.preview`
     scenes: dict[str, Scores]  # the means of each scene, in a run of several
+    worst_view: str | None  # the photo whose best PSNR is the lowest
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """What is measured of each view."""
+
+    device: torch.device
+    protocol: ScoreProtocol = SPLATLAB
+    lpips: Distance | None = None
+    fits_colors: bool = False
+
+    def __call__(self, view: EvaluatedView) -> Scores:
+        raw = self._measure(view, plain)
+        lens = self._measure(view, corrected) if view.is_corrected else raw
+        return raw | _labelled(lens, LENS) | self._color_corrected(view)
+
+    def at_pose(self, view: EvaluatedView, layer: Layer, label: str) -> Scores:
+        """Of a view from another camera than the given one."""
+        return _labelled(self._measure(view, layer), label) | self._color_corrected(view, label)
+
+    def means(self, views: Collection[Scores]) -> Scores:
+        """Without views, there are still the keys that every run has."""
+        labels = ["", LENS, *([CORRECTED] if self.fits_colors else [])]
+        usual = [name + label for label in labels for name in self._names]
+        return {key: _mean(views, key) for key in next(iter(views), usual)}
+
+    @property
+    def _names(self) -> list[str]:
+        return ["psnr", "ssim", *(["lpips"] if self.lpips else [])]
+
+    def _color_corrected(self, view: EvaluatedView, label: str = "") -> Scores:
+        if not self.fits_colors:
+            return {}
+        return _labelled(self._measure(view, color_fitted(view, self.device)), label + CORRECTED)
+
+    def _measure(self, view: EvaluatedView, layer: Layer) -> Scores:
+        protocol = self.protocol
+        if not view.scores.pixels:
+            return dict.fromkeys(self._names)
+        is_known = protocol is SPLATLAB and layer is plain
+        scores = _named(view.scores) if is_known else protocol.psnr_and_ssim(view, layer)
+        if self.lpips:
+            image = view.stitched(lambda tile: protocol.for_lpips(tile, layer(tile)))
+            photo = view.stitched(lambda tile: protocol.for_lpips(tile, tile.photo))
+            scores["lpips"] = self.lpips(image, photo)
+        return scores
 
 
 def score_views(
@@ -43,19 +92,27 @@ def score_views(
     lpips: Distance | None = None,
     seams: Path | None = None,  # where to write crops of the first view, across tile seams
     color_corrected: bool = False,  # also in a run that learns no colour correction
+    protocol: ScoreProtocol = SPLATLAB,
+    pose_fitted: bool | None = None,  # by default, if the run refined its poses
+    worst: Path | None = None,  # where to write a small picture of the worst view
 ) -> Report:
     """The device renders and scores one view while threads write the pictures of earlier ones."""
-    scene, device = module.model.scene, module.model.device
-    fits_colors = color_corrected or (corrections and module.corrects_colors)
+    scene = module.model.scene
+    fits_colors = color_corrected or (
+        corrections and (module.corrects_colors or getattr(module.model, "corrects_colors", False))
+    )
+    scorer = Scorer(module.model.device, protocol, lpips, fits_colors)
     aligned = module.refined_cameras() if corrections else None
+    fits_poses = bool(aligned) if pose_fitted is None else pose_fitted
+    fitted_camera = getattr(module.model, "fitted_camera", lambda _: None)
     views: dict[str, Scores] = {}
     shown: dict[str, np.ndarray] = {}
 
-    def score(view: View, later: Callable[[Callable[[], None]], None]) -> Scores:
-        name, result = (
-            scene.photos[view.photo_id].name,
-            tiled(module.evaluate(view), view.pixels.mask),
-        )
+    def evaluate(view: View) -> EvaluatedView:
+        return tiled(module.evaluate(view), view.pixels.mask)
+
+    def score_as_given(view: View, name: str, later: Callable[[Job], None]) -> Scores:
+        result = evaluate(view)
         if renders or len(shown) < previews or (seams and not views):
             picture = Picture(result)
             if renders:
@@ -64,63 +121,64 @@ def score_views(
                 later(partial(picture.write_seams, seams, view.pixels.mask, view.grid))
             if len(shown) < previews:
                 shown[name] = picture.preview()
+        return scorer(result)
 
-        plain = _scores(result, _plain, lpips)
-        scores = plain | _labelled(
-            _scores(result, _through_lens, lpips) if result.has_lens else plain, LENS
-        )
-        if fits_colors:
-            scores |= _labelled(_scores(result, color_fitted(result, device), lpips), CORRECTED)
-        if aligned:
-            result = tiled(
-                module.evaluate(replace(view, camera=aligned[view.photo_id])), view.pixels.mask
-            )
-            scores |= _labelled(_scores(result, _plain, lpips), ALIGNED)
-            if fits_colors:
-                corrected = _scores(result, color_fitted(result, device), lpips)
-                scores |= _labelled(corrected, ALIGNED + CORRECTED)
-        return scores
-
+    lowest: tuple[float, str, View] | None = None
     with _writers(max(photo.camera.frame.area for photo in scene.photos)) as later:
         for view in module.data.val_dataloader():
-            views[scene.photos[view.photo_id].name] = score(view, later)
+            name = scene.photos[view.photo_id].name
+            scores = views[name] = score_as_given(view, name, later)
+            if aligned:
+                view = replace(view, camera=aligned[view.photo_id])
+                scores |= scorer.at_pose(evaluate(view), plain, ALIGNED)
+            if fits_poses and (camera := fitted_camera(view)):
+                view = replace(view, camera=camera)
+                scores |= scorer.at_pose(evaluate(view), corrected, FITTED)
+            if (psnr := best_psnr(scores)) is not None and (lowest is None or psnr < lowest[0]):
+                lowest = (psnr, name, view)
+        if worst and lowest:
+            later(partial(Picture(evaluate(lowest[2])).write_preview, worst))
 
-    names = ["psnr", "ssim", *(["lpips"] if lpips else [])]
-    labels = ["", LENS, *([CORRECTED] if fits_colors else [])]
-    labels += [ALIGNED + label for label in labels if label != LENS] if aligned else []
-    mean = {name + label: _mean(views.values(), name + label) for label in labels for name in names}
-    scenes = {}
-    for title, ids in module.photos_by_scene().items():
-        own = [views[scene.photos[index].name] for index in scene.test_ids if index in ids]
-        scenes[title] = {name: _mean(own, name) for name in mean}
-    return Report(views, mean, shown, scenes)
+    scenes = {
+        title: scorer.means([views[scene.photos[i].name] for i in scene.test_ids if i in ids])
+        for title, ids in module.photos_by_scene().items()
+    }
+    return Report(views, scorer.means(views.values()), shown, scenes, lowest[1] if lowest else None)
 
 
 def raw_means(frames: Iterable[FrameScores]) -> Scores:
-    views = [_named(frame) for frame in frames]
+    views = [_named(frame) for frame in frames if frame.pixels]
     return {name: _mean(views, name) for name in ("psnr", "ssim")}
 
 
+def best_psnr(scores: Scores) -> float | None:
+    """With whichever corrections help most."""
+    psnrs = [value for key, value in scores.items() if key.startswith("psnr") and value is not None]
+    return max(psnrs, default=None)
+
+
 def color_fitted(view: EvaluatedView, device: torch.device) -> Layer:
-    """The render through the lens, with its colours fitted to the photo's unmasked pixels."""
+    """The corrected render, with its colours fitted to the photo's unmasked pixels."""
 
     def parts() -> Iterator[tuple[Tensor, Tensor]]:
         for tile in view.tiles():
-            photo = _masked(tile, tile.photo, torch.nan)
-            yield tile.through_lens[tile.inner.slices], photo[tile.inner.slices]
+            photo = tile.photo
+            if tile.mask is not None:
+                photo = photo.where(tile.mask[..., None], torch.nan)
+            yield tile.corrected[tile.inner.slices], photo[tile.inner.slices]
 
     # Clipped pixels count, or a black or white background would be mapped to any colour at all.
     warp = ColorWarp.fitted(parts, device, view.fused, eps=0)
-    return lambda tile: warp(tile.through_lens)
+    return lambda tile: warp(tile.corrected)
 
 
 @contextmanager
-def _writers(frame_pixels: int) -> Iterator[Callable[[Callable[[], None]], None]]:
+def _writers(frame_pixels: int) -> Iterator[Callable[[Job], None]]:
     """Gives a function that hands a job to a thread. It waits while too many are under way."""
     limit = max(1, _PIXELS_IN_FLIGHT // frame_pixels)
     pending: deque[Future[None]] = deque()
 
-    def later(job: Callable[[], None]) -> None:
+    def later(job: Job) -> None:
         if len(pending) == limit:
             pending.popleft().result()
         pending.append(pool.submit(job))
@@ -131,35 +189,12 @@ def _writers(frame_pixels: int) -> Iterator[Callable[[Callable[[], None]], None]
             future.result()
 
 
-def _plain(tile: RenderedTile) -> Tensor:
-    return tile.rendered
-
-
-def _through_lens(tile: RenderedTile) -> Tensor:
-    return tile.through_lens
-
-
-def _masked(tile: RenderedTile, image: Tensor, fill: float = 0.0) -> Tensor:
-    return image if tile.mask is None else image.where(tile.mask[..., None], fill)
-
-
-def _scores(view: EvaluatedView, layer: Layer, lpips: Distance | None) -> Scores:
-    scores = _named(view.scores if layer is _plain else view.scores_of(layer))
-    if lpips is not None:
-        image = view.stitched(lambda tile: _masked(tile, layer(tile)))
-        photo = view.stitched(lambda tile: _masked(tile, tile.photo))
-        scores["lpips"] = None if scores["psnr"] is None else lpips(image, photo)
-    return scores
-
-
 def _labelled(scores: Scores, label: str) -> Scores:
     return {name + label: value for name, value in scores.items()}
 
 
 def _named(frame: FrameScores) -> Scores:
-    return (
-        {"psnr": frame.psnr, "ssim": frame.ssim} if frame.pixels else {"psnr": None, "ssim": None}
-    )
+    return {"psnr": frame.psnr, "ssim": frame.ssim}
 
 
 def _mean(views: Iterable[Mapping[str, float | None]], name: str) -> float | None:

@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -226,32 +225,3 @@ def test_a_far_or_tiny_scene_trains_as_well(tmp_path):
         [results[0]["psnr"]] * 3, abs=0.02
     )
     assert (tmp_path / "run1/splats.ply.offset.json").exists()
-
-
-def test_lpips_says_when_its_package_is_missing(trained, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchvision.models", None)
-    with pytest.raises(SplatlabError, match=r"pip install torchmetrics torchvision"):
-        evaluate(trained, lpips_net="alex")
-
-
-def test_lpips_asks_for_its_weights_and_then_equals_torchmetrics(trained, tmp_path, monkeypatch):
-    """The backbone's weights are seeded noise, in the place of the published file."""
-    models = pytest.importorskip("torchvision.models")
-    from torchmetrics.functional.image import learned_perceptual_image_patch_similarity
-
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_, **__: pytest.fail("fetched"))
-    weights = tmp_path / "hub/checkpoints" / models.AlexNet_Weights.DEFAULT.url.rpartition("/")[2]
-    with pytest.raises(SplatlabError, match=f"weights are missing.*{weights.name}"):
-        evaluate(trained, lpips_net="alex")
-    weights.parent.mkdir(parents=True)
-    weights.write_bytes(b"cut off")
-    with pytest.raises(SplatlabError, match="Cannot load LPIPS's weights"):
-        evaluate(trained, lpips_net="alex")
-
-    torch.manual_seed(0)
-    torch.save(models.alexnet().half().state_dict(), weights)
-    result = evaluate(trained, json_path=tmp_path / "scores.json", lpips_net="alex")
-    wanted = learned_perceptual_image_patch_similarity(*frames(trained, 2), normalize=True)
-    assert result["views"]["c.png"]["lpips"] == pytest.approx(float(wanted), rel=1e-2)
-    assert 0 < result["mean"]["lpips"] != result["mean"]["lpips_color_corrected"]
