@@ -92,7 +92,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _run(composer: "Composer", lines: list[str]) -> None:
     from hydra.types import RunMode
 
-    from splatlab.config.loader import single_run
+    from splatlab.config.checks import single_run
     from splatlab.config.overrides import with_text_quoted
     from splatlab.run.start import keep_out_of_scene
     from splatlab.sweep.hydra_app import HydraApp

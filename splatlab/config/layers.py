@@ -117,7 +117,7 @@ def _users_defaults(strategy: type) -> list[str]:
 
 def _without_replaced_groups(saved: Plain, written: Plain) -> Plain:
     """Another option of a group starts from its own defaults."""
-    for key in (*marked(RunConfig, OPTION), "kernels.preset", *(f"{g}._target_" for g in VARIANTS)):
+    for key in (*marked(RunConfig, OPTION), *(f"{g}._target_" for g in VARIANTS)):
         group, name = key.split(".")
         if written.get(group, {}).get(name, saved[group][name]) != saved[group][name]:
             del saved[group]

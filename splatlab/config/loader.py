@@ -13,7 +13,6 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime
@@ -22,12 +21,11 @@ from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 
-from splatlab.config.budget import settle_equal
-from splatlab.config.convert import Plain, escaped, explained, from_hydra
-from splatlab.config.idle import warn_of_idle_settings
+from splatlab.config.checks import single_run
+from splatlab.config.convert import Plain, explained
 from splatlab.config.layers import layered
 from splatlab.config.overrides import parse, with_text_quoted
-from splatlab.config.saved import check_compatible, repeated_settings, resumed_settings
+from splatlab.config.saved import repeated_settings, resumed_settings
 from splatlab.config.schema import RunConfig
 from splatlab.errors import require
 from splatlab.files import resource_dir
@@ -35,6 +33,7 @@ from splatlab.files import resource_dir
 log = logging.getLogger(__name__)
 
 PRIMARY = "config"
+_PLAIN_KEYS = ("out", "seed", "overwrite", "resume", "repeat")
 
 
 def compose(
@@ -49,32 +48,6 @@ def compose(
     with composing(config_dir, config_name) as composer:
         lines = [overrides] if isinstance(overrides, str) else overrides
         return single_run(composer.load(with_text_quoted(lines)))
-
-
-def single_run(config: DictConfig, remedy: str = "add -m") -> RunConfig:
-    """Check what `Composer.load` gave as the config of one run, and settle its folder."""
-    overrides, hydra = parse(task_overrides(config.hydra)), config.hydra
-    for override in overrides:
-        is_sweep = override.key_or_group == "sweeps" or override.is_sweep_override()
-        require(not is_sweep, f"{override.input_line} asks for several runs: {remedy}.")
-    with resolving(config):
-        if hydra.run.dir != ".":  # another name for `out`
-            out = config.out or hydra.run.dir
-            config.out, hydra.run.dir = escaped(out), escaped(str(Path(out).expanduser()))
-        run = checked(config)
-    warn_of_idle_settings([override.key_or_group for override in overrides], run.model.kind)
-    return run
-
-
-def checked(config: DictConfig) -> RunConfig:
-    """Interpolations resolved, values in range, and `equal` replaced, in `config` too."""
-    run = from_hydra(config)
-    if run.resume:
-        check_compatible(run)
-    if run.equal is None:
-        return run
-    settle_equal(config, run)
-    return from_hydra(config)
 
 
 @dataclass
@@ -137,6 +110,10 @@ class Composer:
         key = override.key_or_group
         if "." in key or "={" in str(override.input_line):
             return False
+        if any(source.is_group(key) for source in self.loader.get_sources()):
+            return True
+        if key in _PLAIN_KEYS:  # spares the slow look into `hydra.searchpath`
+            return False
         return bool(self.loader.get_group_options(key, None, self.config_name, search_path))
 
     @staticmethod
@@ -170,24 +147,6 @@ def composing(
         finally:
             _UsersFolders.by_flag = {}
         yield Composer(GlobalHydra.instance().config_loader(), config_name)
-
-
-@contextmanager
-def resolving(config: DictConfig) -> Iterator[None]:
-    """Within this, `${hydra:...}` refers to `config`."""
-    current = HydraConfig.instance()
-    before = current.cfg
-    current.set_config(config)
-    OmegaConf.set_readonly(config.hydra, False)
-    try:
-        with explained():
-            yield
-    finally:
-        current.cfg = before
-
-
-def task_overrides(hydra: DictConfig) -> list[str]:
-    return [str(line) for line in OmegaConf.to_container(hydra.overrides.task) or ()]
 
 
 class _UsersFolders(SearchPathPlugin):

@@ -6,11 +6,12 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.convert import escaped
 from splatlab.config.schema import RunConfig
@@ -54,6 +55,11 @@ def with_text_quoted(overrides: Sequence[str], multirun: bool = False) -> list[s
             override = f"{key}={f'[{_items(value[1:-1])}]' if is_list else _text(value, multirun)}"
         result.append(override)
     return result
+
+
+def task_overrides(hydra: DictConfig) -> list[str]:
+    """As typed, and without those of Hydra's own settings."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
 
 
 def quoted(text: str) -> str:

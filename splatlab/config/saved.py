@@ -12,15 +12,6 @@ from splatlab.settings import FIXED, marked
 from splatlab.training.checkpoint import read_config
 from splatlab.training.run_folder import RunFolder, SavedRun
 
-_FIXED = (
-    *("model.sh_degree", "model.antialiased", "model.bilagrid", "model.pose_opt"),
-    *("model.grids.width", "model.grids.height", "model.grids.levels"),
-    *("nerf.marching", "nerf.bounded", "nerf.box_scale", "nerf.field"),
-    *("nerf.occupancy.resolution", "nerf.occupancy.cascades"),
-    *("nerf.proposal.finest", "nerf.proposal.levels", "nerf.proposal.log2_entries"),
-    *("data.rays.sampler", "data.rays.adaptive.cells"),
-)
-
 
 def resumed_settings(path: str | Path) -> Plain:
     """Of a run folder or a checkpoint.
@@ -81,7 +72,7 @@ def check_compatible(config: RunConfig, saved: Plain | None = None) -> None:
         run = SavedRun.at(str(config.resume))
         saved = _settings(run.checkpoint or RunFolder.at(str(config.resume)).config)
     now = to_plain(config)
-    for key in (*marked(RunConfig, FIXED), *(f"{group}._target_" for group in VARIANTS), *_FIXED):
+    for key in (*marked(RunConfig, FIXED), *(f"{group}._target_" for group in VARIANTS)):
         _check_same(key, _select(saved, key), _select(now, key))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
@@ -12,6 +12,7 @@ from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
 from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, twins
 from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
+from splatlab.settings import FIXED, SPLATS, STEPS
 
 _BETA1, _BETA2 = 0.9, 0.999
 _WARMUP_START = 0.01
@@ -24,14 +25,14 @@ class GridUpdate(Enum):
 
 @dataclass
 class GridConfig:
-    width: int = 16
-    height: int = 16
-    levels: int = 8
+    width: int = field(default=16, metadata=FIXED)
+    height: int = field(default=16, metadata=FIXED)
+    levels: int = field(default=8, metadata=FIXED)
     lr: float = 2e-3
-    warmup_steps: int = 1000
+    warmup_steps: int = field(default=1000, metadata=STEPS)
     final_lr_fraction: float = 0.01
     tv_weight: float = 10.0
-    update: GridUpdate = GridUpdate.own
+    update: GridUpdate = field(default=GridUpdate.own, metadata=SPLATS)
 
     def __post_init__(self) -> None:
         least = {"width": 2, "height": 2, "levels": 2}

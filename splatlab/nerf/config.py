@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from splatlab.errors import NOT_NEGATIVE, require, require_within
+from splatlab.settings import FIXED
 
 
 class Marching(Enum):
@@ -34,7 +35,7 @@ class FieldConfig:
 
 @dataclass
 class OccupancyConfig:
-    resolution: int = 128
+    resolution: int = field(default=128, metadata=FIXED)
     step: float = 1 / 300
     threshold: float = 0.01  # the opacity of one step from which a cell counts as occupied
     decay: float = 0.95  # of a cell's value, each time that it is probed
@@ -42,7 +43,7 @@ class OccupancyConfig:
     warmup_steps: int = 256  # in which each update probes every cell
     least_transmittance: float = 1e-4  # samples that less light reaches are dropped
     # For unbounded scenes:
-    cascades: int = 5  # grids, each twice as wide as the one before
+    cascades: int = field(default=5, metadata=FIXED)  # grids, each twice as wide as the one before
     cone_angle: float = 0.004  # a step is at least this share of its distance
     least_alpha: float = 0.01  # fainter samples are dropped
 
@@ -58,10 +59,11 @@ class ProposalConfig:
     """Each round samples one small density field, and tells the next where to look."""
 
     samples: list[int] = field(default_factory=lambda: [256, 96])  # of each round, a ray
-    finest: list[int] = field(default_factory=lambda: [128, 256])  # of each round's hash grid
+    # Of each round's hash grid.
+    finest: list[int] = field(default_factory=lambda: [128, 256], metadata=FIXED)
     final_samples: int = 48  # of the radiance field
-    levels: int = 4
-    log2_entries: int = 17
+    levels: int = field(default=4, metadata=FIXED)
+    log2_entries: int = field(default=17, metadata=FIXED)
     every: int = 4  # steps between updates of the proposals
     warmup_steps: int = 1000  # in which every step updates them
     distortion_weight: float = 0.002
@@ -99,10 +101,11 @@ class AdamConfig:
 
 @dataclass
 class NerfConfig:
-    marching: Marching = Marching.auto
+    marching: Marching = field(default=Marching.auto, metadata=FIXED)
     samples_per_step: int = 2**18  # of each scene's field; the ray count adapts to this
-    bounded: bool | None = None  # None: if the photos have alpha and the cameras face one object
-    box_scale: float = 1.0  # of the box that the cameras suggest
+    # None: if the photos have alpha and the cameras face one object.
+    bounded: bool | None = field(default=None, metadata=FIXED)
+    box_scale: float = field(default=1.0, metadata=FIXED)  # of the box that the cameras suggest
     near: float = 0.1
     far: float = 1000.0  # of an unbounded scene's proposals
     half_precision: bool | None = None  # None: on a GPU
@@ -111,7 +114,8 @@ class NerfConfig:
     occupancy: OccupancyConfig = field(default_factory=OccupancyConfig)
     proposal: ProposalConfig = field(default_factory=ProposalConfig)
     adam: AdamConfig = field(default_factory=AdamConfig)
-    field: FieldConfig = field(default_factory=FieldConfig)  # last, since it hides `field` here
+    # Last, since it hides `field` here.
+    field: FieldConfig = field(default_factory=FieldConfig, metadata=FIXED)
 
     def __post_init__(self) -> None:
         require_within(self, "nerf", samples_per_step=_COUNT, render_rays=_COUNT)

@@ -1,10 +1,11 @@
 """Which variant of each part runs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum
 
 from splatlab.errors import require
 from splatlab.ops.view_directions import PoseGradient
+from splatlab.settings import NERF, OPTION, SPLATS
 
 
 class Preset(Enum):
@@ -64,16 +65,16 @@ class NerfKernels:
 class KernelConfig:
     """A part left at None follows the preset."""
 
-    preset: Preset = Preset.auto
-    step: Step | None = None
-    loss: Op | None = None
-    binning: Raster | None = None
-    raster: Raster | None = None
+    preset: Preset = field(default=Preset.auto, metadata=OPTION)
+    step: Step | None = field(default=None, metadata=SPLATS)
+    loss: Op | None = field(default=None, metadata=SPLATS)
+    binning: Raster | None = field(default=None, metadata=SPLATS)
+    raster: Raster | None = field(default=None, metadata=SPLATS)
     bilagrid: Op | None = None
-    pose: PoseGradient | None = None
-    pose_update: Op | None = None
-    response: Op | None = None
-    hash_grid: Op | None = None  # of model=nerf
+    pose: PoseGradient | None = field(default=None, metadata=SPLATS)
+    pose_update: Op | None = field(default=None, metadata=SPLATS)
+    response: Op | None = field(default=None, metadata=SPLATS)
+    hash_grid: Op | None = field(default=None, metadata=NERF)  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
 
     def resolve(self, on_gpu: bool, packed: bool = True) -> Kernels:
@@ -99,10 +100,10 @@ class KernelConfig:
 
     def gpu_only_setting(self) -> str | None:
         """The first that needs a GPU, as an override."""
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for part in fields(self):
+            value = getattr(self, part.name)
             if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
-                key = "kernels" if field.name == "preset" else f"kernels.{field.name}"
+                key = "kernels" if part.name == "preset" else f"kernels.{part.name}"
                 return f"{key}={value.name}"
         return None
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from splatlab.config.loader import composing, single_run
+from splatlab.config.checks import single_run
+from splatlab.config.loader import composing
 from splatlab.config.overrides import with_text_quoted
 from splatlab.config.saved import check_compatible, inference_settings
 from splatlab.config.schema import RunConfig

@@ -18,9 +18,10 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
+from splatlab.config.checks import single_run
 from splatlab.config.convert import explained
-from splatlab.config.loader import Composer, single_run, task_overrides
-from splatlab.config.overrides import parse, with_text_quoted
+from splatlab.config.loader import Composer
+from splatlab.config.overrides import parse, task_overrides, with_text_quoted
 from splatlab.errors import SplatlabError, require
 
 Task = Callable[[DictConfig], Any]

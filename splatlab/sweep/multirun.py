@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from splatlab.config.checks import resolving, warn_of_idle_settings
 from splatlab.config.convert import escaped, explained
-from splatlab.config.idle import warn_of_idle_settings
-from splatlab.config.loader import Composer, resolving
+from splatlab.config.loader import Composer
 from splatlab.config.overrides import parse, quoted, with_text_quoted
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file

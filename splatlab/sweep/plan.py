@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
+from splatlab.config.checks import checked, resolving
 from splatlab.config.convert import to_plain
-from splatlab.config.loader import checked, resolving, task_overrides
-from splatlab.config.overrides import parse
+from splatlab.config.overrides import parse, task_overrides
 from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.errors import require
 from splatlab.sweep.experiment import experiment, without_idle_settings

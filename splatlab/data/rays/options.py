@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from splatlab.errors import require
+from splatlab.settings import FIXED
 
 MOST_WORKERS = 16
 
@@ -23,7 +24,7 @@ class Sampling(Enum):
 
 @dataclass
 class AdaptiveOptions:
-    cells: int = 32  # a side of each photo's error map
+    cells: int = field(default=32, metadata=FIXED)  # a side of each photo's error map
     uniform_share: float = 0.3  # of the draws, which bounds a ray's weight by its inverse
     rate: float = 0.3  # of the way that a visit moves a cell's error
 
@@ -36,7 +37,7 @@ class AdaptiveOptions:
 @dataclass
 class RayOptions:
     source: RaySource = RaySource.auto
-    sampler: Sampling = Sampling.uniform
+    sampler: Sampling = field(default=Sampling.uniform, metadata=FIXED)
     batch_size: int = 65_536  # loaded for each scene and step; the model takes what it needs
     workers: int | None = None  # None: half of the cores, up to 8
     pin_memory: bool = True

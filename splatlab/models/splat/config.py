@@ -10,6 +10,7 @@ from splatlab.corrections.poses import PoseConfig
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.sh import MAX_DEGREE
 from splatlab.ops.photometric import Color
+from splatlab.settings import FIXED, SPLATS
 from splatlab.splats.seeding import SeedConfig
 
 
@@ -53,24 +54,29 @@ class LearningRates:
 
 @dataclass
 class SplatConfig:
-    packed: bool = True
-    antialiased: bool = False
-    sh_degree: int = 3
-    sh_degree_every: int = 1000  # steps between raising the degree; 0 starts at the full one
+    packed: bool = field(default=True, metadata=SPLATS)
+    antialiased: bool = field(default=False, metadata=FIXED | SPLATS)
+    sh_degree: int = field(default=3, metadata=FIXED | SPLATS)
+    # Steps between raising the degree; 0 starts at the full one.
+    sh_degree_every: int = field(default=1000, metadata=SPLATS)
     background: Background = Background.auto
-    ssim_weight: float = 0.2
+    ssim_weight: float = field(default=0.2, metadata=SPLATS)
     depth_weight: float = 0.0
-    lr: LearningRates = field(default_factory=LearningRates)
-    half_sh_moments: bool = False  # fused step: Adam's moments of the higher SH in bfloat16
-    visible_only: bool = False  # fused step: Adam leaves alone the splats that no view saw
+    lr: LearningRates = field(default_factory=LearningRates, metadata=SPLATS)
+    # Fused step: Adam's moments of the higher SH in bfloat16.
+    half_sh_moments: bool = field(default=False, metadata=SPLATS)
+    # Fused step: Adam leaves alone the splats that no view saw.
+    visible_only: bool = field(default=False, metadata=SPLATS)
     init_ply: str | None = None  # start from these splats instead of the scene's points
-    seeds: SeedConfig = field(default_factory=SeedConfig)
-    exposure: bool = False  # and white balance, for each photo
-    vignetting: bool = False  # for each lens
-    response: ResponseConfig = field(default_factory=ResponseConfig)  # of those two
-    bilagrid: bool = False
+    seeds: SeedConfig = field(default_factory=SeedConfig, metadata=SPLATS)
+    # And white balance, for each photo.
+    exposure: bool = field(default=False, metadata=FIXED | SPLATS)
+    vignetting: bool = field(default=False, metadata=FIXED | SPLATS)  # for each lens
+    # Of those two.
+    response: ResponseConfig = field(default_factory=ResponseConfig, metadata=SPLATS)
+    bilagrid: bool = field(default=False, metadata=FIXED)
     grids: GridConfig = field(default_factory=GridConfig)
-    pose_opt: bool = False
+    pose_opt: bool = field(default=False, metadata=FIXED)
     poses: PoseConfig = field(default_factory=PoseConfig)
 
     def __post_init__(self) -> None:
