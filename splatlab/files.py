@@ -13,7 +13,7 @@ import platformdirs
 
 from splatlab.errors import SplatlabError, require
 
-_SAMPLED_BYTES = 2**20  # of a file's content, for its fingerprint
+_ANY_CONTENT = "*"  # in place of a fingerprint
 
 
 def resource_dir(name: str) -> Path:
@@ -86,8 +86,12 @@ class Outputs:
     def __contains__(self, path: Path) -> bool:
         if path.is_symlink() or not path.is_file():
             return False
-        listed = self._fingerprints.get(self._key(path))
-        return self._recognize(path) if listed is None else listed == _fingerprint(path)
+        if not self.lists(path):
+            return self._recognize(path)
+        return self._fingerprints[self._key(path)] in (_ANY_CONTENT, fingerprint(path))
+
+    def lists(self, path: Path) -> bool:
+        return self._key(path) in self._fingerprints
 
     def check(self, paths: Iterable[Path], remedy: str) -> None:
         """Raise if writing `paths` would replace a file of the user's."""
@@ -107,9 +111,11 @@ class Outputs:
             self.record(paths)
 
     def record(self, paths: Iterable[Path]) -> None:
-        if written := {self._key(path): _fingerprint(path) for path in paths if path.is_file()}:
-            self._fingerprints = Outputs(self.folder)._fingerprints | written
-            write_json(self.listing, self._fingerprints)
+        self._update({path: fingerprint(path) if path.is_file() else None for path in paths})
+
+    def reserve(self, paths: Iterable[Path]) -> None:
+        """Until `record`, whatever appears at `paths` is splatlab's, even if it is then killed."""
+        self._update(dict.fromkeys(paths, _ANY_CONTENT))
 
     def remove(self, path: Path) -> None:
         """Delete splatlab's files at or under `path`, and the folders that this leaves empty."""
@@ -122,12 +128,19 @@ class Outputs:
             with suppress(OSError):  # it holds the user's files, or is the user's link
                 path.rmdir()
 
+    def _update(self, changes: dict[Path, str | None]) -> None:
+        before = Outputs(self.folder)._fingerprints  # another command may have added some
+        merged = before | {self._key(path): value for path, value in changes.items()}
+        self._fingerprints = {key: value for key, value in merged.items() if value}
+        if self._fingerprints != before:
+            write_json(self.listing, self._fingerprints)
+
     def _key(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
 
-def _fingerprint(path: Path) -> str:
-    """Quick at any size, and the same for a copy."""
+def fingerprint(path: Path, sampled_bytes: int = 2**20) -> str:
+    """Of its size and its start: quick at any size, and the same for a copy."""
     with path.open("rb") as file:
-        digest = hashlib.sha256(file.read(_SAMPLED_BYTES))
+        digest = hashlib.sha256(file.read(sampled_bytes))
     return f"{path.stat().st_size}-{digest.hexdigest()[:16]}"

@@ -18,7 +18,7 @@ from splatlab.config.loader import compose
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
 from splatlab.files import write_json
-from splatlab.models.splat.build import build_splats
+from splatlab.models.splat.module import SplatModule
 from splatlab.run.train import train
 from splatlab.training.device import choose_device, fresh_gpu
 
@@ -90,12 +90,12 @@ def _measure(config: RunConfig) -> dict[str, Any]:
 def _profile(config: RunConfig) -> dict[str, Any]:
     device = choose_device(config.trainer.accelerator)
     with fresh_gpu(device):
-        module = build_splats(config, device)
+        module = SplatModule.from_config(config, device)
         first, *batches = map(module.data.batch, range(1 + _PROFILED_STEPS))
-        module.training_step(first, 0)
+        module.update(first)
         with timing.KernelRecorder() as recorder:
             for batch in batches:
-                recorder.record("step", partial(module.training_step, batch, 0))
+                recorder.record("step", partial(module.update, batch))
     steps = recorder.results()["step"]
     costliest = {name: round(ms, 4) for name, ms in timing.costliest_kernels(steps, 16).items()}
     total = round(timing.kernel_time(steps).median, 4)

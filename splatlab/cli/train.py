@@ -120,9 +120,9 @@ def _for_this_node(lines: list[str]) -> list[str]:
     options = compose(placing).trainer
     if options.ranks == 1:
         return lines
-    from splatlab.distributed.cluster import find_place  # imports Lightning
+    from splatlab.distributed.cluster import find_rank  # imports Lightning
 
-    return placing if find_place(options.devices, options.num_nodes).rank else lines
+    return placing if find_rank(options.devices, options.num_nodes).rank else lines
 
 
 def _sweep(composer: "Composer", lines: list[str]) -> None:

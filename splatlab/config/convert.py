@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra.errors import HydraException, MissingConfigException
-from hydra.utils import get_class
+from hydra.errors import HydraException, InstantiationException, MissingConfigException
+from hydra.utils import get_class, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -82,6 +82,21 @@ def to_plain(value: Any) -> Any:
     is_variant = isinstance(value, tuple(VARIANTS.values()))
     target = {"_target_": target_of(type(value))} if is_variant else {}
     return target | {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
+
+
+def instantiate_all(key: str, nodes: Plain, *kinds: Any) -> dict[str, Any]:
+    """The objects that the `_target_`s under `key` name. Each must be one of `kinds`."""
+    objects = {}
+    for name, node in nodes.items():
+        if node is None:
+            continue
+        try:
+            objects[name] = instantiate(escaped(node), _convert_="all")
+        except InstantiationException as error:
+            raise SplatlabError(f"{key}.{name}: {error.__cause__ or error}") from error
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        require(isinstance(objects[name], kinds), f"{key}.{name} must be of the class {wanted}.")
+    return objects
 
 
 def to_yaml(config: RunConfig) -> str:

@@ -5,12 +5,12 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from splatlab.checkpoint import read_config
 from splatlab.config.convert import VARIANTS, Plain, from_plain, read_yaml, to_plain
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
+from splatlab.run_folder import RunFolder, SavedRun
 from splatlab.settings import FIXED, marked
-from splatlab.training.checkpoint import read_config
-from splatlab.training.run_folder import RunFolder, SavedRun
 
 
 def resumed_settings(path: str | Path) -> Plain:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from splatlab.config.model import SplatConfig
 from splatlab.data.coarse import CoarseToFine
 from splatlab.data.demo import DemoOptions
 from splatlab.data.options import SceneOptions
 from splatlab.data.rays.options import RayOptions
 from splatlab.data.tiling import ExactTiling, Tiling
 from splatlab.errors import require
-from splatlab.models.splat.config import SplatConfig
 from splatlab.nerf.config import NerfConfig
 from splatlab.ops.variants import KernelConfig
 from splatlab.settings import FIXED, INCIDENTAL, NERF, OPTION, SPLATS, STEPS

@@ -17,7 +17,7 @@ _NODE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
@@ -38,7 +38,7 @@ class Place:
             return self.address == "localhost"
 
 
-def find_place(devices: int, nodes: int) -> Place:
+def find_rank(devices: int, nodes: int) -> RankInfo:
     """Under torchrun, under `srun`, or started by hand once on each node."""
     size, settings = devices * nodes, f"trainer.devices={devices} trainer.num_nodes={nodes}"
     try:
@@ -48,7 +48,7 @@ def find_place(devices: int, nodes: int) -> Place:
             started, rank = cluster.world_size(), cluster.global_rank()
             require(started == size, f"{settings} needs {size} processes, and {started} started.")
         elif nodes == 1 and not cluster.creates_processes_externally:
-            return Place(0, size, 0, 0, "127.0.0.1", 0, starts_others=True)
+            return RankInfo(0, size, 0, 0, "127.0.0.1", 0, starts_others=True)
         else:
             missing = ", ".join(name for name in _NODE_VARIABLES if name not in os.environ)
             require(
@@ -68,7 +68,7 @@ def find_place(devices: int, nodes: int) -> Place:
     )
     require(0 < port < 2**16, f"MASTER_PORT must be from 1 to 65535, not {port}.")
     starts_others = not cluster.creates_processes_externally
-    return Place(rank, size, local_rank, node_rank, address, port, starts_others)
+    return RankInfo(rank, size, local_rank, node_rank, address, port, starts_others)
 
 
 def is_started_by_cluster() -> bool:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from splatlab.distributed.cluster import Place
+from splatlab.distributed.cluster import RankInfo
 
 _EXIT_SECONDS = 10
 
@@ -21,7 +21,7 @@ class Children:
         self._by_rank: dict[int, subprocess.Popen] = {}
 
     @contextmanager
-    def running(self, command: Sequence[str], first: Place, count: int) -> Iterator[None]:
+    def running(self, command: Sequence[str], first: RankInfo, count: int) -> Iterator[None]:
         """Each must end when its stdin does: then not even `kill -9` here leaves an orphan."""
         variables = {
             "MASTER_ADDR": first.address,

@@ -10,9 +10,9 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from splatlab.distributed import rendezvous
-from splatlab.distributed.cluster import Place
+from splatlab.distributed.cluster import RankInfo
+from splatlab.distributed.heartbeat import SILENCE, Heartbeat
 from splatlab.distributed.launcher import Children
-from splatlab.distributed.pulse import SILENCE, Pulse
 from splatlab.distributed.ranks import ALONE, Diverged, Group, LostRank, Ranks
 from splatlab.errors import SplatlabError, Stopped, require
 
@@ -31,12 +31,12 @@ class TileStrategy(SingleDeviceStrategy):
 
     strategy_name = "tiles"
 
-    def __init__(self, place: Place, device: torch.device, use_nccl: bool) -> None:
+    def __init__(self, info: RankInfo, device: torch.device, use_nccl: bool) -> None:
         super().__init__(device)
-        self.global_rank, self.local_rank = place.rank, place.local_rank
-        self.node_rank, self.world_size = place.node_rank, place.size
+        self.global_rank, self.local_rank = info.rank, info.local_rank
+        self.node_rank, self.world_size = info.node_rank, info.size
         self.ranks: Ranks = ALONE
-        self._place, self._use_nccl = place, use_nccl
+        self._info, self._use_nccl = info, use_nccl
 
     @property
     def is_global_zero(self) -> bool:
@@ -59,42 +59,44 @@ class TileStrategy(SingleDeviceStrategy):
         """Connect the ranks, after starting those of this node with `command` if nobody has."""
         children = Children()
         with ExitStack() as stack:
-            store, place = rendezvous.open_store(self._place)
-            if place.starts_others:
-                stack.enter_context(children.running(command, place, devices - 1))
-            if place.rank == 0 and (place.size > devices or not place.starts_others):
-                log.info("Waiting for all %d ranks to meet at %s.", place.size, place.endpoint)
+            store, info = rendezvous.open_store(self._info)
+            if info.starts_others:
+                stack.enter_context(children.running(command, info, devices - 1))
+            if info.rank == 0 and (info.size > devices or not info.starts_others):
+                log.info("Waiting for all %d ranks to meet at %s.", info.size, info.endpoint)
             try:
-                rendezvous.wait_for_all(store, place, children.death)
-                group = Group(rendezvous.gloo_backend(store, "steps", place, _LONGEST_WAIT))
+                rendezvous.wait_for_all(store, info, children.death)
+                group = Group(rendezvous.gloo_backend(store, "steps", info, _LONGEST_WAIT))
                 stack.callback(group.close)
-                pulse = Pulse(rendezvous.gloo_backend(store, "pulse", place, _LONGEST_SILENCE))
+                heartbeat = Heartbeat(
+                    rendezvous.gloo_backend(store, "heartbeat", info, _LONGEST_SILENCE)
+                )
             except RuntimeError as error:
                 raise SplatlabError(f"The ranks cannot connect: {error}") from None
-            with self._watched(pulse, children):
+            with self._watched(heartbeat, children):
                 is_mixed = all(group.most(self._use_nccl, not self._use_nccl))
                 require(not is_mixed, "Some ranks have a GPU of their own, and some have not.")
                 if self._use_nccl:
-                    group.nccl = rendezvous.nccl_backend(store, place, self.root_device)
+                    group.nccl = rendezvous.nccl_backend(store, info, self.root_device)
                 self.ranks = group
                 yield group
 
     @contextmanager
-    def _watched(self, pulse: Pulse, children: Children) -> Iterator[None]:
+    def _watched(self, heartbeat: Heartbeat, children: Children) -> Iterator[None]:
         """Tell the others how this rank ends, and name the rank whose failure ends this one."""
-        pulse.start()
+        heartbeat.start()
         try:
             yield
         except Stopped:
-            pulse.leave()  # torchrun would end the first rank, still saving, once another exits
+            heartbeat.leave()  # torchrun would end the first rank, still saving, once another exits
             raise
         except LostRank as error:
-            pulse.leave(str(error))
-            cause = pulse.failure or SILENCE
+            heartbeat.leave(str(error))
+            cause = heartbeat.failure or SILENCE
             raise LostRank((cause == SILENCE and children.death(1)) or cause) from None
         except BaseException as error:
             cause = str(error) if isinstance(error, SplatlabError) else repr(error)
             is_shared = isinstance(error, Diverged)
-            pulse.leave(cause if is_shared else f"Rank {self.global_rank} failed: {cause}")
+            heartbeat.leave(cause if is_shared else f"Rank {self.global_rank} failed: {cause}")
             raise
-        pulse.leave()
+        heartbeat.leave()

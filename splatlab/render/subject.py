@@ -14,7 +14,7 @@ from splatlab.data.scene import Scene
 from splatlab.data.tiles import grid_boxes
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
-from splatlab.models.nerf.build import build_nerf
+from splatlab.models.nerf.module import NerfModule
 from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering
@@ -56,7 +56,7 @@ def _splats(run: Trained, device: torch.device) -> Subject:
 
 def _field(run: Trained, device: torch.device) -> Subject:
     require(not run.config.data.more_paths, "A NeRF run of several scenes cannot be rendered.")
-    module = build_nerf(run.config, device, run.checkpoint)
+    module = NerfModule.from_config(run.config, device, run.checkpoint)
     model = module.model
     cameras = module.refined_cameras() or [photo.camera for photo in model.scene.photos]
     render = partial(_march, model.fields[0], model.evaluation_background(0))

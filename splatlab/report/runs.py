@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from splatlab.errors import SplatlabError, require
+from splatlab.run_folder import RunFolder
 from splatlab.sweep import job_record
 from splatlab.sweep.experiment import experiment
 from splatlab.sweep.job_record import JobRecord
-from splatlab.training.run_folder import RunFolder
 
 _NO_REASON = {
     "pending": "not started",

@@ -1,6 +1,5 @@
 """The cameras that a run's splats were fitted to."""
 
-import numpy as np
 import torch
 
 from splatlab.corrections.poses import PoseRefiner
@@ -15,7 +14,7 @@ def trained_cameras(run: Trained, scene: Scene) -> list[Camera]:
     cameras = [photo.camera for photo in scene.photos]
     if not run.config.model.pose_opt:
         return cameras
-    given = torch.from_numpy(np.stack([cameras[i].cam_to_world for i in scene.train_ids]))
-    refiner = PoseRefiner(given, run.config.model.poses, use_cuda=False)
+    like = torch.zeros(0, dtype=torch.float64)
+    refiner = PoseRefiner.of_scene(scene, run.config.model.poses, like, use_cuda=False)
     refiner.load_state_dict(run.checkpoint.model["poses"])
     return refined_cameras(scene, refiner.cam_to_world())

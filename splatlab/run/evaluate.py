@@ -8,8 +8,8 @@ from typing import Any
 from splatlab.errors import require
 from splatlab.files import write_json
 from splatlab.run.lpips import Lpips
-from splatlab.run.models import MODELS
 from splatlab.run.reopen import reopen
+from splatlab.run.train import MODULES
 from splatlab.training.device import choose_device, fresh_gpu
 from splatlab.training.scoring import ALIGNED, CORRECTED, LENS, score_views
 
@@ -28,7 +28,7 @@ def evaluate(
     device = choose_device(config.trainer.accelerator)
     with fresh_gpu(device):
         lpips = Lpips(lpips_net, device, download) if lpips_net else None
-        module = MODELS[config.model.kind].build(config, device, checkpoint, None)
+        module = MODULES[config.model.kind].from_config(config, device, checkpoint)
         require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
         fits_colors = config.trainer.color_corrected_scores
         report = score_views(module, lpips=lpips, color_corrected=fits_colors, pose_fitted=False)

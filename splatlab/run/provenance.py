@@ -15,7 +15,7 @@ import torch
 
 import splatlab
 from splatlab.files import resource_dir, write_json
-from splatlab.training.run_folder import RunFolder
+from splatlab.run_folder import RunFolder
 
 _PACKAGE = Path(splatlab.__file__).resolve().parent
 
@@ -24,7 +24,7 @@ def record_start(folder: RunFolder, device_name: str, step: int) -> None:
     """Add an entry, since a run may go on with other code or on another card."""
     starts = []
     with suppress(OSError, ValueError, KeyError):
-        starts = json.loads(folder.provenance.read_text())["starts"]
+        starts = json.loads(folder.provenance.read_bytes())["starts"]
     start = {
         "step": step,
         "device": device_name,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.config.checks import single_run
 from splatlab.config.loader import composing
 from splatlab.config.overrides import with_text_quoted
@@ -12,8 +13,7 @@ from splatlab.config.saved import check_compatible, inference_settings
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
 from splatlab.ops.variants import KernelConfig
-from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.run_folder import RunFolder, SavedRun
+from splatlab.run_folder import RunFolder, SavedRun
 
 
 class Trained(NamedTuple):

@@ -1,16 +1,19 @@
 """Where a run writes, and what it goes on from."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.config.schema import RunConfig
 from splatlab.data.readers.detect import scene_root
 from splatlab.errors import require
-from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.run_folder import RunFolder, SavedRun
+from splatlab.run_folder import RunFolder, SavedRun
 
 log = logging.getLogger(__name__)
+
+_SCENE_FOLDERS = re.compile(r"(images|masks|depths?)(_\d+)?|sparse|colmap")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ def find_start(config: RunConfig) -> tuple[Start, Checkpoint | None]:
     start = Start(folder, in_place, may_hold_run=in_place or config.overwrite)
     if folder is not None:
         if not in_place:
+            keep_out_of_scene(config.data.path, folder.path)
             folder.check_replaceable(needed=config.model.init_ply)
         folder.check_free(start.may_hold_run)
 
@@ -46,9 +50,18 @@ def find_start(config: RunConfig) -> tuple[Start, Checkpoint | None]:
     return start, checkpoint
 
 
-def keep_out_of_scene(scene: str | None) -> None:
-    if scene is not None:
+def keep_out_of_scene(scene: str | None, out: Path | None = None) -> None:
+    """`out` may be a folder of its own in the scene's, but only if the user names it."""
+    if scene is None:
+        return
+    root = scene_root(Path(scene).expanduser().resolve())
+    if out is None:
         require(
-            not Path.cwd().is_relative_to(scene_root(Path(scene).expanduser().resolve())),
+            not Path.cwd().is_relative_to(root),
             "The run's folder would be made inside the scene's. Name another with out=.",
+        )
+    elif (out := out.expanduser().resolve()).is_relative_to(root):
+        require(
+            out != root and not _SCENE_FOLDERS.fullmatch(out.relative_to(root).parts[0]),
+            f"out={out} would write among the scene's own files. Name another folder.",
         )

@@ -1,199 +1,405 @@
-"""One training run, from its config to its folder.
-
-metrics = train(compose(["data.path=garden", "trainer.save=false", "logger=csv"]))
-"""
+"""One training run: from its config, through Lightning's Trainer, to its folder."""
 
 import logging
 import shlex
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 import torch
-from lightning import Callback
+from hydra.utils import get_method
+from lightning import Callback, LightningDataModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from splatlab.config.convert import to_yaml
+from splatlab.checkpoint import Checkpoint
+from splatlab.config.convert import from_plain, instantiate_all, to_yaml
 from splatlab.config.saved import as_saved
-from splatlab.config.schema import Accelerator, LoggerBackend, RunConfig
-from splatlab.errors import SplatlabError, require
+from splatlab.config.schema import Accelerator, LoggerBackend, ModelKind, RunConfig
+from splatlab.distributed.ranks import Diverged
+from splatlab.errors import SplatlabError, Stopped, require
 from splatlab.files import write_file, write_json
-from splatlab.models.splat.build import build_splats
-from splatlab.run.models import MODELS
+from splatlab.models.nerf.module import NerfModule
+from splatlab.models.splat.module import SplatModule
+from splatlab.run.console import muted
+from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
 from splatlab.run.provenance import record_start
-from splatlab.run.ranks.follower import follow, lead
-from splatlab.run.ranks.team import Team, joined
+from splatlab.run.ranks import Lockstep, Process, joined
 from splatlab.run.start import find_start
-from splatlab.run.steps import Steps, preview_count
-from splatlab.run.wandb_tracker import WandbTracker, new_run_id
+from splatlab.run_folder import RunFolder
+from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
-from splatlab.training.callbacks.profile import Profile
-from splatlab.training.callbacks.validation import log_scores
+from splatlab.training.callbacks import Checkpoints, Progress, StopRequest
 from splatlab.training.device import fresh_gpu
-from splatlab.training.meters import Meters, Metrics, Totals
-from splatlab.training.run_folder import RunFolder
+from splatlab.training.meters import Metrics
+from splatlab.training.pictures import render_path
+from splatlab.training.profile import Profile
 from splatlab.training.run_module import RunModule
-from splatlab.training.scenes import with_demo_size
 from splatlab.training.scoring import score_views
-from splatlab.training.trackers import CsvTracker, Trackers
 
 log = logging.getLogger(__name__)
 
-_LONG_RUN_STEPS = 2000
+MODULES: dict[ModelKind, type[RunModule]] = {
+    ModelKind.splat: SplatModule,
+    ModelKind.nerf: NerfModule,
+}
+
+# The viewer is an optional layer above this one, so a run knows it only by name, as a plugin.
+_VIEWER = "splatlab.viewer.live.following"
+_LONG_RUN_STEPS, _LONG_DEMO_PIXELS = 2000, 5e8  # on a CPU
 
 
 def train(
-    config: RunConfig, gaussians: Gaussians | None = None, callbacks: Sequence[Callback] = ()
+    config: RunConfig,
+    gaussians: Gaussians | None = None,  # replace the first splats; in the training frame
+    callbacks: Sequence[Callback] = (),
+    *,
+    started: float | None = None,  # the `time.monotonic()` from which `total_seconds` counts
+    on_finish: Callable[["Run"], None] | None = None,  # called while the model still exists
 ) -> Metrics:
-    """Train, and return what `metrics.json` holds. `gaussians` replace the first splats.
+    """Train, and return what `metrics.json` holds.
 
     On several devices, only the first rank's arguments count, and only it runs the callbacks.
     """
-    with joined(config.trainer) as team, fresh_gpu(team.device):
+    started = started or time.monotonic()
+
+    def lead(process: Process) -> Metrics:
+        """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
+        run = Run(config, process, gaussians, callbacks, started)
+        metrics = process.lead(run.module, run.train)
+        if on_finish:
+            on_finish(run)
+        return metrics
+
+    with joined(config.trainer) as process, fresh_gpu(process.device):
         try:
-            return _take_part(team, config, gaussians, callbacks)
+            return lead(process) if process.ranks.rank == 0 else _follow(process)
         except torch.OutOfMemoryError as error:
-            raise SplatlabError(MODELS[config.model.kind].out_of_memory) from error
-
-
-def _take_part(
-    team: Team, config: RunConfig, gaussians: Gaussians | None, callbacks: Sequence[Callback]
-) -> Metrics:
-    """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
-    if team.strategy is None:
-        return Run(config, team, gaussians).train(callbacks)
-    try:
-        if team.ranks.rank > 0:
-            return follow(team)
-        run = Run(config, team, gaussians)
-        return lead(team, run.config, run.model, partial(run.train, callbacks))
-    finally:
-        team.strategy.forget_run()
+            raise SplatlabError(MODULES[config.model.kind].out_of_memory_advice) from error
+        finally:
+            if process.strategy:
+                process.strategy.forget_run()
 
 
 class Run:
     """Building one writes nothing, so a run that cannot start leaves no folder behind."""
 
-    def __init__(self, config: RunConfig, team: Team, gaussians: Gaussians | None = None) -> None:
-        self._team, device = team, team.device
+    def __init__(
+        self,
+        config: RunConfig,
+        process: Process,
+        gaussians: Gaussians | None,
+        callbacks: Sequence[Callback],
+        started: float,
+    ) -> None:
+        self._process, self._started = process, started
         self._start, checkpoint = find_start(config)
-        self.config = config = replace(config, data=with_demo_size(config.data, device))
-        self.module: RunModule
-        if team.strategy is None:
-            self.module = MODELS[config.model.kind].build(config, device, checkpoint, gaussians)
-        else:
-            own = team.within_share(config)
-            self.module = build_splats(own, device, checkpoint, gaussians, team.ranks)
-        self.model = self.module.model
-        if config.profile:
-            Profile.check_length(config.trainer.max_steps - self.model.steps_done)
-        self.meters = Meters(device, Totals(**checkpoint.totals) if checkpoint else Totals())
-        self._tracker = Trackers()
+        self._callback_states = checkpoint.callbacks if checkpoint else {}
+        require_logger(config.logger.backend)
+        named = instantiate_all("callbacks", config.callbacks, Callback)
+        self._callbacks = [*named.values(), *callbacks]
 
-    def train(self, callbacks: Sequence[Callback] = ()) -> Metrics:
+        self.module = module = MODULES[config.model.kind].from_config(
+            process.within_share(config), process.device, checkpoint, gaussians, process.ranks
+        )
+        self.model = module.model
+        # The demo's size is settled now. A rank's share of memory is no setting to save.
+        self.config = replace(config, data=replace(config.data, demo=module.config.data.demo))
+        module.config = self.config
+        self._profile = Profile(module) if config.profile else None
+        self._stop = StopRequest()
+        self._loggers: list[RunLogger] = []
+        self._previews = 0 if config.logger.backend is LoggerBackend.csv else config.logger.renders
+
+    def train(self) -> Metrics:
         with self._viewer() as viewers:
+            self._callbacks += viewers
             self.module.load_photos()
-            folder = self._start.folder or RunFolder.create_dated()
+            self.folder = folder = self._start.folder or RunFolder.create_dated()
+            metrics = None
             with folder.claimed(self._start.may_hold_run):
-                metrics = self._train_in(folder, [*callbacks, *viewers])
+                try:
+                    self._open_folder()
+                    with self._stop.listening():
+                        metrics = self._finish(self._take_steps())
+                finally:
+                    for logger in self._loggers:
+                        logger.close(metrics)
         log.info("Trained for %.1f s. The run is in %s", metrics["train_seconds"], folder.path)
         if folder.splats.exists():
             log.info("Look at it with: splatlab view %s", shlex.quote(str(folder.path)))
         return metrics
 
     def _viewer(self) -> AbstractContextManager[list[Callback]]:
-        if not self.config.viewer:
+        config, module = self.config, self.module
+        if not config.viewer:
             return nullcontext([])
-        from splatlab.viewer.live import following  # needs the `viewer` extra
+        return get_method(_VIEWER)(module, module.meters, config.viewer_host, config.viewer_port)
 
-        return following(self.module, self.meters, self.config.viewer_host, self.config.viewer_port)
+    def _open_folder(self) -> None:
+        config, folder, model, in_place = self.config, self.folder, self.model, self._start.in_place
+        options = config.trainer
+        folder.prepare(self._result_files() + [folder.trace] * config.profile, keep_run=in_place)
+        if model.steps_done < options.max_steps:
+            folder.mark_unfinished()
 
-    def _train_in(self, folder: RunFolder, callbacks: Sequence[Callback]) -> Metrics:
-        metrics = None
+        kept_id = config.logger.id if in_place or not config.resume else None
+        self.config = self.module.config = as_saved(config, folder, kept_id or new_wandb_id())
+        self._checkpoints = Checkpoints(
+            self.module,
+            folder.checkpoint,
+            options.checkpoint_every * options.save,
+            options.checkpoint_minutes * options.save,
+            self._callbacks,
+            self._callback_states,
+        )
+        write_file(folder.config, to_yaml(self.config))
+        if options.save and model.steps_done and not in_place:
+            self._checkpoints.try_to_save()  # or a fork, killed early, would restart at step 0
+
+        record_start(folder, _device_name(model.device), model.steps_done)
+        self._log_settings()
+        self._loggers.extend(open_loggers(self.config, folder, model.steps_done))
+
+    def _take_steps(self) -> Metrics:
+        """Returns what the profile and the ranks add to the metrics."""
+        options, module, model = self.config.trainer, self.module, self.model
+        profile, strategy, has_views = self._profile, self._process.strategy, model.scene.test_ids
+        if options.initial_scores and model.steps_done == 0:
+            first = score_views(module, corrections=False, previews=self._previews)
+            totals = module.meters.totals
+            totals.initial_psnr, totals.initial_ssim = first.mean["psnr"], first.mean["ssim"]
+            self._log_scores(first.mean, first.previews)
+
+        keeps_best = any(isinstance(each, CheckpointCallback) for each in self._callbacks)
+        self._progress = Progress(
+            module,
+            every=options.val_check_interval if has_views else 0,
+            until=profile.first_step if profile else options.max_steps,
+            at_end=keeps_best and bool(has_views),
+            previews=self._previews,
+            show=self._show_scores,
+        )
+        lockstep = Lockstep(module, self._stop, options.log_every) if strategy else None
+        callbacks = [self._stop, profile, self._checkpoints, *self._callbacks, lockstep]
         try:
-            self._open(folder)
-            steps = Steps(
-                self.config, self.module, self.meters, self._tracker, folder, self._team.strategy
+            _fit(
+                module,
+                strategy=strategy or "auto",
+                callbacks=[*filter(None, callbacks), self._progress],
+                logger=self._loggers,
+                log_every_n_steps=options.log_every,
+                profiler=profile.data_wait if profile else None,
+                enable_checkpointing=keeps_best,
+                default_root_dir=self.folder.path,
             )
-            is_fork = self.model.steps_done > 0 and not self._start.in_place
-            taken = steps.take(callbacks, is_fork)
-            scores = self._write_results(folder)  # these may fit where the checkpoint did not
-            require(
-                taken.is_saved or not self.config.trainer.save,
-                "The results are written, but the last checkpoint is not. Make room, and "
-                f"finish the run with: {folder.resume_command}",
-            )
-            metrics = self._metrics(scores) | taken.metrics
-            write_json(folder.metrics, metrics)
+            metrics = lockstep.finish() if lockstep else {}
+        except Diverged:
+            raise
+        except (SplatlabError, torch.OutOfMemoryError):  # such as a photo or a rank that has gone
+            if options.save and module.is_worth_saving() and self._checkpoints.try_to_save():
+                log.info("Step %d is saved. %s", model.steps_done, self._resume_hint)
+            raise
         finally:
-            self._tracker.close(metrics)
+            if profile:
+                profile.close()
+
+        if self._stop.signal is not None:
+            raise self._stopped(is_saved=options.save and self._checkpoints.try_to_save())
+        if model.steps_done < options.max_steps:
+            log.info("A callback has ended the run at step %d.", model.steps_done)
+        elif profile:
+            with self.folder.writing([self.folder.trace]):
+                metrics["profile"] = report = profile.report(self.folder.trace)
+            self._log({f"profile/{name}": value for name, value in report.items()})
         return metrics
 
-    def _open(self, folder: RunFolder) -> None:
-        config, model = self.config, self.model
-        if not self._start.in_place:
-            folder.clear()
-        elif model.steps_done < config.trainer.max_steps:
-            folder.mark_unfinished()
-        folder.remove_partial_files()
-        kept_id = config.logger.id if self._start.in_place or not config.resume else None
-        self.config = as_saved(config, folder, kept_id or new_run_id())
-        write_file(folder.config, to_yaml(self.config))
-        record_start(folder, _device_name(model.device), model.steps_done)
+    def _finish(self, extra_metrics: Metrics) -> Metrics:
+        """Score the held-out views, while threads write the checkpoint and the PLY."""
+        config, folder, module, model = self.config, self.folder, self.module, self.model
+        save, saved, ply = config.trainer.save, None, None
+        with ThreadPoolExecutor(2, thread_name_prefix="save") as pool:
+            if save:
+                last = self._checkpoints.snapshot()
+                saved = pool.submit(self._checkpoints.try_to_write, last)
+            with folder.writing(self._result_files()):
+                if save and config.model.kind is ModelKind.splat:
+                    arguments = (folder.splats, last.gaussians, last.frame)
+                    ply = pool.submit(write_ply, *arguments, antialiased=config.model.antialiased)
+                report = score_views(
+                    module,
+                    renders=folder.renders if save else None,
+                    previews=self._previews,
+                    seams=folder.seams,
+                    color_corrected=config.trainer.color_corrected_scores,
+                )
+                if ply:
+                    ply.result()
+        self._log_scores(report.mean, report.previews, self._progress.validated_step)
+        require(
+            saved is None or saved.result(),
+            "The results are written, but the last checkpoint is not. Make room, and finish the "
+            f"run with: {folder.resume_command}",
+        )
+        if self._stop.signal is not None:
+            raise self._stopped(is_saved=save)
 
-        kernels = self.module.kernels()
+        module.meters.sample_memory()
+        metrics = {
+            **report.mean,
+            **({"scenes": report.scenes} if report.scenes else {}),
+            "steps": model.steps_done,
+            "total_seconds": time.monotonic() - self._started,
+            **asdict(module.meters.totals),
+            **module.summary(),
+            "pixels_seen": model.pixels_seen,
+            "train_views": len(model.scene.train_ids),
+            "test_views": len(model.scene.test_ids),
+            "device": _device_name(model.device),
+            "kernels": module.kernels(),
+            **extra_metrics,
+        }
+        write_json(folder.metrics, metrics)
+        return metrics
+
+    def _result_files(self) -> list[Path]:
+        folder, scene = self.folder, self.model.scene
+        seams = [folder.seams / f"{n}.png" for n in range(2, max(self.module.data.grid, 3) + 1)]
+        renders = [render_path(folder.renders, scene.photos[i].name) for i in scene.test_ids]
+        return [folder.splats, folder.splats_offset, *seams, folder.seams / "worst.jpg", *renders]
+
+    @property
+    def _resume_hint(self) -> str:
+        return f"Go on with: {self.folder.resume_command}"
+
+    def _stopped(self, is_saved: bool) -> Stopped:
+        assert self._stop.signal is not None
+        message = f"Stopped by {self._stop.signal.name} at step {self.model.steps_done}."
+        return Stopped(f"{message} {self._resume_hint}" if is_saved else message, self._stop.signal)
+
+    def _log(self, values: Mapping[str, float | None]) -> None:
+        if known := {name: value for name, value in values.items() if value is not None}:
+            for logger in self._loggers:
+                row = known | {"pixels_seen": self.model.pixels_seen}
+                logger.log_metrics(row, self.model.steps_done)
+
+    def _log_scores(
+        self,
+        scores: Mapping[str, float | None],
+        previews: Mapping[str, np.ndarray],
+        validated_step: int | None = None,
+    ) -> None:
+        """Scores from outside the Trainer. Validation may have logged the raw ones already."""
+        logged = ("psnr", "ssim") if validated_step == self.model.steps_done else ()
+        self._log({f"val/{name}": value for name, value in scores.items() if name not in logged})
+        self._show_scores(scores, previews)
+
+    def _show_scores(
+        self, scores: Mapping[str, float | None], previews: Mapping[str, np.ndarray]
+    ) -> None:
+        step = self.model.steps_done
+        if known := [f"{name} {value:.3f}" for name, value in scores.items() if value is not None]:
+            log.info("step %d: %s", step, ", ".join(known))
+            for logger in self._loggers:
+                logger.log_renders(previews, step)
+
+    def _log_settings(self) -> None:
+        config, model, strategy = self.config, self.model, self._process.strategy
         rows = {
             **self.module.settings(),
             "device": _device_name(model.device),
-            **({"ranks": strategy.describe()} if (strategy := self._team.strategy) else {}),
-            "kernels": ", ".join(f"{part} {variant}" for part, variant in kernels.items()),
+            **({"ranks": strategy.describe()} if strategy else {}),
+            "kernels": ", ".join(f"{part} {kind}" for part, kind in self.module.kernels().items()),
             "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",
-            "out": str(folder.path),
+            "out": str(self.folder.path),
         }
         log.info("%s", "\n".join(f"{label:<8} {text}" for label, text in rows.items()))
-        self._warn_if_slow()
-        self._tracker.members.append(CsvTracker(folder.history, model.steps_done))
-        if config.logger.backend is LoggerBackend.wandb:
-            self._tracker.members.append(WandbTracker(self.config, folder.path))
 
-    def _warn_if_slow(self) -> None:
-        options, model = self.config.trainer, self.model
-        fell_back = model.device.type == "cpu" and options.accelerator is Accelerator.auto
-        if fell_back and options.max_steps - model.steps_done >= _LONG_RUN_STEPS:
+        steps = config.trainer.max_steps - model.steps_done
+        if config.data.path is None:
+            is_long = steps * model.scene.photos[0].camera.frame.area >= _LONG_DEMO_PIXELS
+        else:
+            is_long = steps >= _LONG_RUN_STEPS
+        if (
+            is_long
+            and model.device.type == "cpu"
+            and config.trainer.accelerator is Accelerator.auto
+        ):
             log.warning(
                 "torch finds no GPU, and a CPU may take hours or days for this. `splatlab doctor` "
                 "says what is missing. For a rough look, add recipe=demo and a data.downscale that "
                 "leaves about 100 pixels a side."
             )
 
-    def _write_results(self, folder: RunFolder) -> Metrics:
-        model, save = self.model, self.config.trainer.save
-        if save:
-            self.module.write_splats(folder.splats)
-        report = score_views(
-            self.module,
-            renders=folder.renders if save else None,
-            previews=preview_count(self.config),
-            seams=folder.seams,
-            color_corrected=self.config.trainer.color_corrected_scores,
-        )
-        log_scores(self._tracker, model, report.mean, report.previews)
-        return {**report.mean, "scenes": report.scenes} if report.scenes else report.mean
 
-    def _metrics(self, scores: Metrics) -> Metrics:
-        model = self.model
-        self.meters.sample_memory()
-        return {
-            **scores,
-            "steps": model.steps_done,
-            **asdict(self.meters.totals),
-            **self.module.summary(),
-            "pixels_seen": model.pixels_seen,
-            "train_views": len(model.scene.train_ids),
-            "test_views": len(model.scene.test_ids),
-            "device": _device_name(model.device),
-            "kernels": self.module.kernels(),
-        }
+def _follow(process: Process) -> Metrics:
+    """Any rank but the first takes its steps in silence, and reads nothing of the run's folder."""
+    with muted():
+        checkpoint = Checkpoint.from_plain(process.receive())
+        config = process.within_share(from_plain(checkpoint.config))
+        module = SplatModule.from_config(config, process.device, checkpoint, ranks=process.ranks)
+        del checkpoint
+        module.load_photos()
+
+        stop = StopRequest()
+        lockstep = Lockstep(module, stop, config.trainer.log_every)
+        with stop.listening():
+            _fit(module, strategy=process.strategy, callbacks=[lockstep], log_every_n_steps=0)
+            lockstep.finish()
+            return process.outcome()
+
+
+class _Trainer(Trainer):
+    @property
+    def received_sigterm(self) -> bool:
+        """Lightning would leave the loop on this rank alone. `StopRequest` ends it on all."""
+        return False
+
+
+def _fit(module: RunModule, **options: Any) -> None:
+    """Take the steps that remain."""
+    model = module.model
+    if model.steps_done >= model.schedule.max_steps:
+        return
+    with _quiet_lightning():
+        trainer = _Trainer(
+            accelerator=model.device.type,
+            devices=[model.device.index] if model.device.type == "cuda" else 1,
+            plugins=[LightningEnvironment()],  # or it would take over a Slurm or MPI job
+            use_distributed_sampler=False,
+            max_steps=model.schedule.max_steps,
+            # `Progress` turns validation on for one step at a time, which costs the others least.
+            val_check_interval=1,
+            check_val_every_n_epoch=None,
+            limit_val_batches=0,
+            num_sanity_val_steps=0,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **{"logger": False, "enable_checkpointing": False} | options,
+        )
+        trainer.fit(module, datamodule=cast(LightningDataModule, module.data))
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its banners and tips are about settings that a run has made for the user."""
+    banners = [f"lightning.{part}.utilities.rank_zero" for part in ("fabric", "pytorch")]
+    loggers = [logging.getLogger(name) for name in (*banners, "lightning.pytorch.accelerators")]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            yield
+    finally:
+        for logger in loggers:
+            logger.setLevel(logging.NOTSET)
 
 
 def _device_name(device: torch.device) -> str:

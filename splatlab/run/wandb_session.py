@@ -58,7 +58,7 @@ def _start(options: LoggerConfig, folder: Path, job_type: str, mode: Mode) -> "w
         job_type=job_type,
         tags=options.tags or None,
         mode=mode,
-        resume="allow" if mode == "online" else None,
+        resume="allow",  # also offline, or `wandb sync` would start again at step 0
         settings={
             "console": "off",
             "silent": True,

@@ -25,10 +25,10 @@ from splatlab.config.schema import Accelerator, RunConfig
 from splatlab.errors import REQUEUE, SplatlabError, Stopped, require
 from splatlab.files import write_file
 from splatlab.run.console import console_logging
+from splatlab.run_folder import RunFolder
 from splatlab.sweep.gpu_slots import claim_gpu
 from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
 from splatlab.sweep.plan import Job
-from splatlab.training.run_folder import RunFolder
 
 log = logging.getLogger("splatlab.sweep.job")  # also as `__main__`
 

@@ -16,12 +16,12 @@ from splatlab.config.overrides import parse, quoted, with_text_quoted
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file
 from splatlab.run.start import keep_out_of_scene
+from splatlab.run_folder import SWEEP_FILE, RunFolder
 from splatlab.sweep.gpu_slots import visible_gpus
 from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job import Task
 from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
 from splatlab.sweep.plan import Job, grid_jobs
-from splatlab.training.run_folder import SWEEP_FILE, RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,14 @@ import torch
 
 from splatlab.config.schema import Accelerator
 from splatlab.errors import require
+from splatlab.ops.gpu import require_usable_gpu
 
 
 def choose_device(accelerator: Accelerator) -> torch.device:
     if accelerator is not Accelerator.cpu and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        device = torch.device("cuda", torch.cuda.current_device())
+        require_usable_gpu(device)
+        return device
     require(
         accelerator in (Accelerator.auto, Accelerator.cpu),
         f"trainer.accelerator={accelerator.name} needs a CUDA GPU, and torch finds none. "

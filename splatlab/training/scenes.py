@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from PIL import Image
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.config.schema import DataConfig
 from splatlab.data.demo import demo_scene
 from splatlab.data.load import load_scene
 from splatlab.data.scene import Scene
 from splatlab.errors import SplatlabError
-from splatlab.training.checkpoint import Checkpoint
 
 
 def with_demo_size(data: DataConfig, device: torch.device) -> DataConfig:

@@ -11,7 +11,7 @@ from lightning import Callback, Trainer
 
 from splatlab.models.splat.module import SplatModule
 from splatlab.splats.renderer import SplatRenderer
-from splatlab.training.callbacks.stop_request import StopRequest
+from splatlab.training.callbacks import StopRequest
 from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
 from splatlab.viewer.bearings import Bearings, from_cameras

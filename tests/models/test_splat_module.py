@@ -6,7 +6,6 @@ import torch
 from splatlab.config.loader import compose
 from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
-from splatlab.models.splat.build import build_splats
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.module import SplatModule
 from splatlab.run.train import train
@@ -20,14 +19,13 @@ CORRECTED = ["model.bilagrid=true", "model.pose_opt=true", "model.sh_degree_ever
 
 
 def build(*overrides, device=CPU):
-    return build_splats(compose([*SMALL, *overrides]), device)
+    return SplatModule.from_config(compose([*SMALL, *overrides]), device)
 
 
 def take_steps(module, steps):
     losses = []
     for step in range(steps):
-        module.training_step(module.data.batch(step), step)
-        losses.append(module.last_step.losses.sum().item())
+        losses.append(module.update(module.data.batch(step)).losses.sum().item())
     return torch.tensor(losses)
 
 
@@ -148,7 +146,7 @@ def test_a_fused_step_waits_for_the_gpu_once():
         torch.cuda.set_sync_debug_mode("warn")
         try:
             with pytest.warns(UserWarning, match="synchroniz") as caught:
-                module.training_step(batch, 0)
+                module.update(batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert len(caught) == 1

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from splatlab.config.loader import compose
-from splatlab.run.ranks.lockstep import Lockstep
+from splatlab.run.ranks import Lockstep
 from splatlab.run.train import train
 from tests.run.runs import command, exit_code, start
 

@@ -15,9 +15,7 @@ from splatlab.data.demo import true_poses
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.export.command import export
 from splatlab.run.evaluate import evaluate, table
-from splatlab.run.ranks.team import Team
-from splatlab.run.train import Run
-from splatlab.training.device import choose_device
+from splatlab.run.train import train
 from tests.data import captures
 from tests.geometry.pose_error import pose_error
 from tests.run import runs
@@ -49,8 +47,8 @@ def run(scene, out, *overrides, **options):
 def demo_run(out, *overrides):
     quiet = ["logger=csv", "trainer.val_check_interval=0", "trainer.save=false", f"out={out}"]
     config = compose([*quiet, "trainer.initial_scores=false", *overrides])
-    started = Run(config, Team(choose_device(config.trainer.accelerator)))
-    return started.train(), started
+    runs = []
+    return train(config, on_finish=runs.append), runs[0]
 
 
 @pytest.mark.parametrize("accelerator", DEVICES)

@@ -6,7 +6,7 @@ import pytest
 from splatlab.data.rays.dataset import SceneDataset
 from splatlab.errors import SplatlabError
 from splatlab.ops import stages
-from splatlab.training.callbacks.profile import covered
+from splatlab.training.profile import covered
 from tests.run import runs
 from tests.run.test_nerf import TINY
 

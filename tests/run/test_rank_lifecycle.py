@@ -13,7 +13,7 @@ import pytest
 
 from splatlab.cli import main
 from splatlab.data import parallel
-from splatlab.distributed import pulse
+from splatlab.distributed import heartbeat
 from splatlab.errors import SplatlabError
 from splatlab.models.splat.model import SplatModel
 from splatlab.run.console import muted
@@ -49,7 +49,7 @@ def unbroken(scene, tmp_path_factory):
 def ranks_started_here():
     children = psutil.Process().children()
     return [
-        c for c in children if c.status() != "zombie" and "splatlab.run.ranks.child" in c.cmdline()
+        c for c in children if c.status() != "zombie" and "splatlab.run.rank_main" in c.cmdline()
     ]
 
 
@@ -142,7 +142,7 @@ def test_killing_the_first_rank_leaves_no_orphan_even_before_they_meet(scene, tm
 
 
 def hang(_):
-    pulse._GRACE_SECONDS = 0.1
+    heartbeat._GRACE_SECONDS = 0.1
     time.sleep(600)
 
 
@@ -154,7 +154,7 @@ def die_soon(_):
 def test_a_rank_that_is_stuck_ends_when_another_dies(scene, tmp_path):
     actions = (partial(after_step, 2, action) for action in (die_soon, hang))
     codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), *actions)
-    assert codes == [-signal.SIGKILL, 1] and outputs[1] == f"error: {pulse.SILENCE}\n"
+    assert codes == [-signal.SIGKILL, 1] and outputs[1] == f"error: {heartbeat.SILENCE}\n"
 
 
 def fail(_):

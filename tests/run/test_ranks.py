@@ -13,7 +13,7 @@ from splatlab.config.loader import compose
 from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.tiles import make_view
 from splatlab.distributed import rendezvous
-from splatlab.distributed.cluster import find_place
+from splatlab.distributed.cluster import find_rank
 from splatlab.distributed.ranks import Group, Ranks
 from splatlab.geometry.camera import Poses
 from splatlab.losses import DepthLoss, PhotometricLoss
@@ -189,7 +189,7 @@ def test_two_ranks_on_one_card_stay_bit_identical(tmp_path):
 def test_a_step_passes_through_nccl():
     """With one rank, which is all that one card allows."""
     device = torch.device("cuda", torch.cuda.current_device())
-    store, place = rendezvous.open_store(find_place(1, 1))
+    store, place = rendezvous.open_store(find_rank(1, 1))
     group = Group(rendezvous.gloo_backend(store, "steps", place, timedelta(minutes=1)))
     group.nccl = rendezvous.nccl_backend(store, place, device)
     try:

@@ -17,7 +17,7 @@ from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.alignment import Similarity
 from splatlab.geometry.camera import Camera
-from splatlab.models.splat.build import build_splats
+from splatlab.models.splat.module import SplatModule
 from splatlab.run.evaluate import evaluate
 from splatlab.run.reopen import reopen
 from splatlab.splats.gaussians import Gaussians
@@ -36,7 +36,7 @@ def trained(scene, tmp_path_factory):
 
 def module_of(out):
     config, checkpoint, _ = reopen(out)
-    return build_splats(config, torch.device("cpu"), checkpoint)
+    return SplatModule.from_config(config, torch.device("cpu"), checkpoint)
 
 
 def frames(out, photo_id):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from splatlab.checkpoint import FORMAT
 from splatlab.cli import main
 from splatlab.errors import SplatlabError, Stopped
-from splatlab.training.checkpoint import FORMAT
 from tests.data.captures import ring, write_colmap
 from tests.run.runs import (
     EVENTFUL,
@@ -58,7 +58,8 @@ def without_nohup():
 
 def assert_same_run(out, unbroken):
     assert_same_model(out, unbroken)
-    assert metrics_of(out) | {"train_seconds": 0} == metrics_of(unbroken) | {"train_seconds": 0}
+    timeless = {"train_seconds": 0, "total_seconds": 0}
+    assert metrics_of(out) | timeless == metrics_of(unbroken) | timeless
     assert history(out, "val/psnr") == history(unbroken, "val/psnr")
     assert not list(out.rglob(".partial-*"))
 
@@ -259,5 +260,6 @@ def test_format_1_opens_and_resumes(scene, tmp_path):
     assert stored["format"] == 1
     same = resume(FORMAT_1, f"data.path={scene}", f"out={tmp_path}")
     assert same["psnr"] == pytest.approx(5.5136, abs=1e-3)
-    torch.testing.assert_close(saved(tmp_path)["model"], stored["model"], rtol=0, atol=0)
+    kept = {key: saved(tmp_path)["model"][key] for key in stored["model"]}
+    torch.testing.assert_close(kept, stored["model"], rtol=0, atol=0)
     assert resume(tmp_path, "trainer.max_steps=16")["steps"] == 16

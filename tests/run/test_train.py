@@ -7,6 +7,7 @@ import torch
 from omegaconf import OmegaConf
 from PIL import Image
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.cli import main
 from splatlab.config.loader import compose
 from splatlab.errors import SplatlabError, Stopped
@@ -15,7 +16,6 @@ from splatlab.models.splat import module as splat_module
 from splatlab.ops import kernel
 from splatlab.run.train import train
 from splatlab.splats.seeding import seed_gaussians
-from splatlab.training.checkpoint import Checkpoint
 from tests.data.captures import noise, save, write_colmap, write_transforms
 from tests.run.runs import QUICK, At, arguments, history, metrics_of, run, saved, signal_at
 
@@ -50,7 +50,7 @@ def test_the_demo_trains_into_a_dated_folder(empty_cwd, capfd):
     assert main(["train", *TINY_DEMO, *overrides, "data.grid=2"]) == 0
     (out,) = empty_cwd.glob("outputs/*/*")
     assert [path.name for path in empty_cwd.iterdir()] == ["outputs"]
-    assert files_in(out) - {".lock"} == {
+    assert files_in(out) - {".lock", ".splatlab-files"} == {
         *("config.yaml", "metrics.json", "metrics.csv", "splats.ply", "checkpoints/last.ckpt"),
         *("renders/0000.png", "renders/0008.png", "seams/2.png", "seams/3.png", "provenance.json"),
     }
@@ -106,7 +106,7 @@ def test_no_folder_is_made_inside_the_scene_unasked(path, tmp_path, monkeypatch,
         ("data.depths=true", "no depth map"),
         ("model.init_ply=none.ply", "none.ply"),
         ("+model.losses.x._target_=no.such.Loss", "model.losses.x"),
-        ("+model.losses.x._target_=builtins.dict", "must be an ImageLoss"),
+        ("+model.losses.x._target_=builtins.dict", "must be of the class ImageLoss"),
     ],
 )
 def test_a_run_that_cannot_start_leaves_nothing(scene, tmp_path, override, message):
@@ -131,7 +131,7 @@ def test_a_benchmark_brings_its_own_splats_and_callbacks(scene, tmp_path):
     extra = [At(2, lambda module: seen.append(module.model.state.count))]
     metrics = run(scene, tmp_path, "trainer.save=false", gaussians=first, callbacks=extra)
     assert seen == [33] == [metrics["num_gaussians"]]
-    assert files_in(tmp_path) - {".lock"} == {
+    assert files_in(tmp_path) - {".lock", ".splatlab-files"} == {
         *("config.yaml", "metrics.json", "metrics.csv", "provenance.json"),
         *("seams/2.png", "seams/3.png"),
     }
@@ -203,7 +203,6 @@ def test_a_persistent_nan_stops_the_run_and_names_the_photo(scene, tmp_path):
 def test_a_run_is_replaced_only_on_request(scene, tmp_path, capsys):
     run(scene, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
-    (tmp_path / "renders/old.png").touch()
     with pytest.raises(SplatlabError, match="already holds a run"):
         run(scene, tmp_path, "trainer.max_steps=1")
     assert main(["train", "-m", *arguments(scene, tmp_path), "seed=0,1"]) == 1
@@ -212,7 +211,7 @@ def test_a_run_is_replaced_only_on_request(scene, tmp_path, capsys):
         compose([f"resume={tmp_path / 'splats.ply'}"])
     assert metrics_of(tmp_path)["steps"] == 4
     assert run(scene, tmp_path, "trainer.max_steps=1", "overwrite=true")["steps"] == 1
-    assert (tmp_path / "notes.txt").exists() and not (tmp_path / "renders/old.png").exists()
+    assert (tmp_path / "notes.txt").exists()
 
 
 @pytest.mark.parametrize("name", ["renders/0001.png", "config.yaml", "splats.ply"])

@@ -18,7 +18,8 @@ from splatlab.config.loader import compose
 from splatlab.errors import Stopped
 from splatlab.files import resource_dir
 from splatlab.run import wandb_session
-from splatlab.run.wandb_tracker import WandbTracker
+from splatlab.run.loggers import WandbLogger
+from splatlab.run_folder import RunFolder
 from tests.run.runs import (
     QUICK,
     arguments,
@@ -53,11 +54,10 @@ def test_the_offline_file_holds_the_run(scene, tmp_path, capfd):
 
 
 def test_renders_of_several_sizes_share_a_panel(scene, tmp_path, caplog):
-    tracker = WandbTracker(compose(arguments(scene, tmp_path, *WANDB)), tmp_path)
-    tracker.log_images(
-        1, {"wide": np.ones((4, 8, 3), "uint8"), "tall": np.ones((6, 2, 3), "uint8")}
-    )
-    tracker.close({})
+    logger = WandbLogger(compose(arguments(scene, tmp_path, *WANDB)), RunFolder(tmp_path))
+    images = {"wide": np.ones((4, 8, 3), "uint8"), "tall": np.ones((6, 2, 3), "uint8")}
+    logger.log_renders(images, 1)
+    logger.close({})
     files = tmp_path.glob("wandb/offline-run-*/files/media/images/renders*.png")
     assert [Image.open(file).size for file in files] == [(8, 6), (8, 6)]
     assert "sizes do not match" not in caplog.text

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from splatlab.config.loader import compose
 from splatlab.data.pixels import Pixels
 from splatlab.data.tiles import make_view
-from splatlab.models.splat.build import build_splats
+from splatlab.models.splat.module import SplatModule
 from splatlab.training.pictures import render_path
 from splatlab.training.scoring import score_views
 
@@ -16,7 +16,7 @@ SMALL = ["recipe=demo", "data.demo.views=9", "data.demo.size=32", "data.test_eve
 
 
 def untrained(*overrides):
-    module = build_splats(compose([*SMALL, *overrides]), torch.device("cpu"))
+    module = SplatModule.from_config(compose([*SMALL, *overrides]), torch.device("cpu"))
     return module, module.data.whole_view(module.model.scene.test_ids[0])
 
 

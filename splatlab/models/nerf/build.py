@@ -1,59 +1,34 @@
-"""From a config to a NeRF module that is ready to take steps or to render."""
+"""Putting a NeRF model together from a config."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from splatlab.config.schema import DataConfig, RunConfig
-from splatlab.data.cache import GIB
-from splatlab.data.rays.joining import join_scenes
-from splatlab.data.rays.pipeline import RayPipeline
+from splatlab.data.rays.error_map import ErrorMap
+from splatlab.data.rays.options import Sampling
+from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.data.scene import Scene
 from splatlab.errors import require
-from splatlab.models.nerf.assembly import assemble_nerf
-from splatlab.models.nerf.data_module import RayDataModule
-from splatlab.models.nerf.module import NerfModule
+from splatlab.models.nerf.corrections import RayGrids, RayPoses
+from splatlab.models.nerf.model import NerfModel
+from splatlab.models.nerf.scaled_adam import ParameterGroup, ScaledAdam
+from splatlab.nerf.bounds import fit_box
+from splatlab.nerf.config import Marching, NerfConfig
+from splatlab.nerf.field import Numerics
+from splatlab.nerf.nerfacc_build import load_nerfacc
+from splatlab.nerf.scene_field import SceneField
+from splatlab.ops.variants import NerfKernels, Op
 from splatlab.schedule import Schedule
-from splatlab.splats.gaussians import Gaussians
-from splatlab.training.checkpoint import Checkpoint
-from splatlab.training.device import claim_budget
 from splatlab.training.scenes import find_scene
 
 log = logging.getLogger(__name__)
 
 
-def build_nerf(
-    config: RunConfig,
-    device: torch.device,
-    checkpoint: Checkpoint | None = None,
-    gaussians: Gaussians | None = None,
-) -> NerfModule:
-    require(gaussians is None, "model=nerf cannot start from splats.")
-    data, on_gpu = config.data, device.type == "cuda"
-    kernels = config.kernels.resolve_nerf(on_gpu)
-    scenes = _open_scenes(data, device, may_have_moved=checkpoint is not None)
-    joined, photos_by_scene = join_scenes(scenes)
-    if checkpoint is not None:
-        checkpoint.check_scene(joined)
-    elif data.depths and not config.model.depth_weight:
-        log.warning("No loss uses the depth maps: set model.depth_weight above 0.")
-
-    schedule = Schedule(config.trainer.max_steps, config.trainer.nominal_steps)
-    budget = claim_budget(device, data.memory_budget_gib) if on_gpu else 0
-    torch.manual_seed(config.seed)
-    settings = (config.nerf, config.model, data.rays, kernels, schedule, config.seed)
-    model = assemble_nerf(joined, list(scenes.values()), *settings, device)
-    if checkpoint is not None:
-        model.load_state_dict(checkpoint.model)
-    ram = None if data.cache_gib is None else data.cache_gib * GIB
-    rays = RayPipeline(model.photos, data.rays, device, ram, budget)
-    views = RayDataModule(joined, data, rays, schedule, config.seed)
-    return NerfModule(model, views, kernels, photos_by_scene)
-
-
-def _open_scenes(data: DataConfig, device: torch.device, may_have_moved: bool) -> dict[str, Scene]:
+def open_scenes(data: DataConfig, device: torch.device, may_have_moved: bool) -> dict[str, Scene]:
     """By the names of their folders."""
     scenes: dict[str, Scene] = {}
     for path in (data.path, *data.more_paths):
@@ -65,3 +40,65 @@ def _open_scenes(data: DataConfig, device: torch.device, may_have_moved: bool) -
         scenes[name] = find_scene(replace(data, path=path), device, may_have_moved)
         log.info("%s", scenes[name].summary())
     return scenes
+
+
+def build_model(
+    run: RunConfig,
+    joined: Scene,  # all of `scenes` as one
+    scenes: Sequence[Scene],
+    kernels: NerfKernels,
+    device: torch.device,
+) -> NerfModel:
+    config, shared, rays = run.nerf, run.model, run.data.rays
+    torch.manual_seed(run.seed)
+    photos, on_gpu = TrainingPhotos(scenes), device.type == "cuda"
+    require(photos.has_alpha or not config.mask_weight, "nerf.mask_weight needs photos with alpha.")
+    require(
+        photos.has_depth or not shared.depth_weight,
+        "model.depth_weight needs a depth map for at least one training photo.",
+    )
+    if on_gpu:
+        load_nerfacc()  # fail, or build, before the first step
+
+    half = on_gpu if config.half_precision is None else config.half_precision
+    numerics = Numerics(torch.float16 if half else torch.float32, kernels.hash_grid is Op.cuda)
+    fields = [_field(scene, config, numerics, device) for scene in scenes]
+    parameters, adam = [p for field in fields for p in field.parameters()], config.adam
+    groups = [ParameterGroup("fields", parameters, adam.rate, adam.weight_decay, adam.beta2)]
+
+    grids = poses = error_map = None
+    if shared.bilagrid:
+        grids = RayGrids(len(photos), shared.grids, kernels.bilagrid is Op.cuda).to(device)
+        groups.append(ParameterGroup("grids", grids.parameters(), grids.lr))
+    if shared.pose_opt:
+        poses = RayPoses(photos.cameras, shared.poses).to(device)
+        groups.append(
+            ParameterGroup("poses", poses.parameters(), poses.lr, shared.poses.weight_decay)
+        )
+    if rays.sampler is Sampling.adaptive:
+        error_map = ErrorMap(len(photos), rays.adaptive).to(device)
+
+    return NerfModel(
+        joined,
+        photos,
+        config,
+        fields,
+        [shared.background.settled(scene.has_alpha) for scene in scenes],
+        shared.depth_weight,
+        grids,
+        poses,
+        error_map,
+        ScaledAdam(groups, device, half),
+        Schedule(run.trainer.max_steps, run.trainer.nominal_steps),
+        run.seed,
+        device,
+    )
+
+
+def _field(
+    scene: Scene, config: NerfConfig, numerics: Numerics, device: torch.device
+) -> SceneField:
+    box, marching = fit_box(scene, config.bounded, config.box_scale), config.marching
+    if marching is Marching.auto:
+        marching = Marching.occupancy if box.bounded else Marching.proposal
+    return SceneField(config, box, marching, numerics, device)

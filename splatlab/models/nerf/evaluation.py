@@ -5,11 +5,10 @@ import torch
 from splatlab.data.rays.generator import RayGenerator
 from splatlab.data.tiles import View
 from splatlab.geometry.camera import Camera
-from splatlab.metrics import FrameScores
+from splatlab.metrics import EvaluatedView
 from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color, Photo, composite
 from splatlab.ops.screen import Rendering
-from splatlab.training.run_module import EvaluatedView
 
 
 @torch.no_grad()
@@ -32,6 +31,4 @@ def evaluate_field(field: SceneField, view: View, background: Color) -> Evaluate
     pixels = view.pixels._replace(depth=None).map(lambda layer: layer.to(field.center.device))
     photo = Photo(pixels.rgb, pixels.alpha, pixels.mask, background)
     rendered, wanted = composite(render_camera(field, view.camera), photo)
-    rendered, scores = rendered.clamp(0, 1), FrameScores()
-    scores.add(rendered, wanted, pixels.mask)
-    return EvaluatedView(view.photo_id, scores, rendered.cpu(), wanted.cpu())
+    return EvaluatedView.untiled(view.photo_id, rendered.clamp(0, 1), wanted, pixels.mask)

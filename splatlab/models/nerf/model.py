@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from splatlab.config.model import Background
 from splatlab.data.rays.batch import RayBatch
 from splatlab.data.rays.error_map import ErrorMap
 from splatlab.data.rays.photos import TrainingPhotos
@@ -16,7 +17,6 @@ from splatlab.errors import require
 from splatlab.geometry.frame import WorldFrame
 from splatlab.models.nerf.corrections import RayGrids, RayPoses
 from splatlab.models.nerf.scaled_adam import ScaledAdam
-from splatlab.models.splat.config import Background
 from splatlab.nerf import losses
 from splatlab.nerf.config import NerfConfig
 from splatlab.nerf.marcher import Marched
@@ -68,6 +68,11 @@ class NerfModel:
 
     def evaluation_background(self, scene: int) -> Color:
         return self.backgrounds[scene].evaluation_color
+
+    def learning_rates(self) -> dict[str, float]:
+        return self.optimizer.learning_rates(
+            self.steps_done, self.schedule.progress(self.steps_done)
+        )
 
     def update(self, batches: Sequence[RayBatch]) -> Tensor:
         """One optimizer step on a batch for each scene. Returns the terms of `loss_names`."""

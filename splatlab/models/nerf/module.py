@@ -1,19 +1,34 @@
 """The LightningModule that trains radiance fields."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from splatlab.checkpoint import Checkpoint
+from splatlab.config.schema import RunConfig
+from splatlab.data.cache import GIB
 from splatlab.data.rays.batch import RayBatch
+from splatlab.data.rays.joining import join_scenes
+from splatlab.data.rays.pipeline import RayPipeline
 from splatlab.data.tiles import View
+from splatlab.distributed.ranks import Ranks
+from splatlab.errors import require
 from splatlab.geometry.camera import Camera
+from splatlab.metrics import EvaluatedView
+from splatlab.models.nerf.build import build_model, open_scenes
 from splatlab.models.nerf.data_module import RayDataModule
 from splatlab.models.nerf.evaluation import evaluate_field
 from splatlab.models.nerf.model import NerfModel
 from splatlab.ops.variants import NerfKernels
+from splatlab.splats.gaussians import Gaussians
+from splatlab.training.device import claim_budget
+from splatlab.training.loss_guard import StepRecord
 from splatlab.training.refined_cameras import refined_cameras
-from splatlab.training.run_module import EvaluatedView, RunModule, StepRecord
+from splatlab.training.run_module import RunModule
+
+log = logging.getLogger(__name__)
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
@@ -21,6 +36,10 @@ _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 class NerfModule(RunModule):
     model: NerfModel
     data: RayDataModule
+    out_of_memory_advice = (
+        "Out of GPU memory. Lower nerf.samples_per_step or nerf.render_rays, or set "
+        "data.rays.source=generated."
+    )
 
     def __init__(
         self,
@@ -29,13 +48,39 @@ class NerfModule(RunModule):
         kernels: NerfKernels,
         photos_by_scene: Mapping[str, range],
     ) -> None:
-        super().__init__()
-        self.model, self.data = model, data
+        super().__init__(model, data)
         self._kernels, self._photos_by_scene = kernels, photos_by_scene
 
-    def training_step(self, batches: list[RayBatch], batch_index: int) -> None:
-        step = self.model.steps_done
-        self.last_step = StepRecord(step, (), self.model.update(batches))
+    @classmethod
+    def _build(
+        cls,
+        config: RunConfig,
+        device: torch.device,
+        checkpoint: Checkpoint | None,
+        gaussians: Gaussians | None,
+        ranks: Ranks,
+    ) -> Self:
+        require(gaussians is None, "model=nerf cannot start from splats.")
+        data, on_gpu = config.data, device.type == "cuda"
+        kernels = config.kernels.resolve_nerf(on_gpu)
+        scenes = open_scenes(data, device, may_have_moved=checkpoint is not None)
+        joined, photos_by_scene = join_scenes(scenes)
+        if checkpoint is not None:
+            checkpoint.check_scene(joined)
+        elif data.depths and not config.model.depth_weight:
+            log.warning("No loss uses the depth maps: set model.depth_weight above 0.")
+
+        budget = claim_budget(device, data.memory_budget_gib) if on_gpu else 0
+        model = build_model(config, joined, list(scenes.values()), kernels, device)
+        if checkpoint is not None:
+            model.load_state_dict(checkpoint.model)
+        ram = None if data.cache_gib is None else data.cache_gib * GIB
+        rays = RayPipeline(model.photos, data.rays, device, ram, budget)
+        views = RayDataModule(joined, data, rays, model.schedule, config.seed)
+        return cls(model, views, kernels, photos_by_scene)
+
+    def update(self, batches: list[RayBatch]) -> StepRecord:
+        return StepRecord(self.model.steps_done, (), self.model.update(batches))
 
     def load_photos(self) -> None:
         if self.model.steps_done < self.model.schedule.max_steps:

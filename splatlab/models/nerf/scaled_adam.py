@@ -11,7 +11,8 @@ _GROWTH_INTERVAL, _NEVER = 500, 2**31 - 1
 _EPS = 1e-15  # a table entry's gradient is tiny, and mostly zero
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
+    name: str
     parameters: Iterable[nn.Parameter]
     lr: Callable[[int, float], float]  # of the step, and the progress from 0 to 1
     weight_decay: float = 0.0
@@ -24,8 +25,10 @@ class ScaledAdam:
     In half precision the scale also doubles now and then, to keep small gradients above zero.
     """
 
-    def __init__(self, groups: Sequence[Group], device: torch.device, half_precision: bool) -> None:
-        self._rates = [group.lr for group in groups]
+    def __init__(
+        self, groups: Sequence[ParameterGroup], device: torch.device, half_precision: bool
+    ) -> None:
+        self._rates = {group.name: group.lr for group in groups}
         settings = [
             {"params": list(g.parameters), "weight_decay": g.weight_decay, "betas": (0.9, g.beta2)}
             for g in groups
@@ -39,11 +42,14 @@ class ScaledAdam:
         """This waits."""
         return self._scaler.get_scale()
 
+    def learning_rates(self, step: int, progress: float) -> dict[str, float]:
+        return {name: rate(step, progress) for name, rate in self._rates.items()}
+
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def step(self, step: int, progress: float) -> None:
-        for settings, rate in zip(self._adam.param_groups, self._rates, strict=True):
+        for settings, rate in zip(self._adam.param_groups, self._rates.values(), strict=True):
             settings["lr"] = rate(step, progress)
         self._scaler.step(self._adam)
         self._scaler.update()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from splatlab.config.model import SplatConfig
 from splatlab.corrections.base import Correction, TrainedModule, as_correction
 from splatlab.corrections.bilateral_grid import GridCorrection
 from splatlab.corrections.camera_response import CameraResponse
@@ -18,7 +19,6 @@ from splatlab.data.scene import Scene
 from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.errors import require
 from splatlab.losses import DepthLoss, ImageLoss, PhotometricLoss
-from splatlab.models.splat.config import SplatConfig
 from splatlab.models.splat.model import SplatModel
 from splatlab.ops.variants import KernelConfig, Kernels, Op, Raster, Step
 from splatlab.schedule import Schedule

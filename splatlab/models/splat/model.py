@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.config.model import Background, SplatConfig
 from splatlab.corrections.base import Correction, Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridCorrection
 from splatlab.corrections.camera_response import CameraResponse
@@ -20,7 +21,6 @@ from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.distributed.ranks import ALONE
 from splatlab.geometry.camera import Box, Camera, Poses
-from splatlab.models.splat.config import Background, SplatConfig
 from splatlab.models.splat.pose_fit import fit_pose
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering

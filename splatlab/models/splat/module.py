@@ -3,22 +3,27 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
+from splatlab.checkpoint import Checkpoint
+from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.data.tiles import View, largest_grid
-from splatlab.distributed.ranks import ALONE
-from splatlab.errors import SplatlabError
+from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.errors import SplatlabError, require
 from splatlab.geometry.camera import Camera
+from splatlab.metrics import EvaluatedView
+from splatlab.models.splat.build import build_parts
 from splatlab.models.splat.data_module import Batch, TileDataModule
 from splatlab.models.splat.evaluation import evaluate_view
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.model import SplatModel
-from splatlab.splats.formats import write_ply
+from splatlab.splats.gaussians import Gaussians
+from splatlab.training.device import claim_budget
+from splatlab.training.loss_guard import StepRecord
 from splatlab.training.refined_cameras import refined_cameras
-from splatlab.training.run_module import EvaluatedView, RunModule, StepRecord
+from splatlab.training.run_module import RunModule
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,10 @@ _FINEST_USEFUL_GRID = 64
 class SplatModule(RunModule):
     model: SplatModel
     data: TileDataModule
+    out_of_memory_advice = (
+        "Out of GPU memory for the splats themselves. Lower strategy.max_gaussians, or raise "
+        "data.memory_budget_gib."
+    )
 
     def __init__(
         self,
@@ -37,9 +46,8 @@ class SplatModule(RunModule):
         memory: MemoryPlan | None = None,  # None on a CPU
         auto_grid: bool = False,
     ) -> None:
-        super().__init__()
-        self.model, self.data, self.memory = model, data, memory
-        self.auto_grid = auto_grid
+        super().__init__(model, data)
+        self.memory, self.auto_grid = memory, auto_grid
         cameras = (photo.camera for photo in data.scene.photos)
         self._largest_camera = max(cameras, key=lambda camera: camera.frame.area)
 
@@ -51,7 +59,26 @@ class SplatModule(RunModule):
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
 
-    def training_step(self, batch: Batch, batch_index: int) -> None:
+    @classmethod
+    def _build(
+        cls,
+        config: RunConfig,
+        device: torch.device,
+        checkpoint: Checkpoint | None,
+        gaussians: Gaussians | None,
+        ranks: Ranks,
+    ) -> Self:
+        require(config.model.kind is ModelKind.splat, "This needs splats, and not model=nerf.")
+        options = config.data
+        budget = claim_budget(device, options.memory_budget_gib) if device.type == "cuda" else None
+        model, data = build_parts(config, device, checkpoint, gaussians, ranks)
+        auto_grid = options.grid == "auto"
+        if checkpoint and auto_grid and not data.can_regrid:  # its samples depend on the grid
+            data.grid, auto_grid = checkpoint.totals["grid"], False
+        memory = None if budget is None else MemoryPlan.estimate(model, options.batch_size, budget)
+        return cls(model, data, memory, auto_grid)
+
+    def update(self, batch: Batch) -> StepRecord:
         ranks = self.model.ranks
         if ranks is not ALONE:  # one may have gone on to a finer grid, or prefetched on an old one
             (self.data.grid,) = ranks.most(self.data.grid)
@@ -59,9 +86,9 @@ class SplatModule(RunModule):
         update = partial(self.model.update, batch=batch.size)
         losses = self._within_memory(update, batch.views, ranks.redoable)
         self.model.finish_step(batch.views)
-        self.last_step = StepRecord(batch.step, tuple(v.photo_id for v in batch.views), losses)
-        if self.data.can_regrid:
+        if self.auto_grid and self.data.can_regrid:
             self._fit_grid()
+        return StepRecord(batch.step, tuple(view.photo_id for view in batch.views), losses)
 
     def evaluate(self, view: View) -> EvaluatedView:
         return self._within_memory(lambda views: evaluate_view(self.model, views[0]), [view])
@@ -71,11 +98,12 @@ class SplatModule(RunModule):
 
     def is_worth_saving(self) -> bool:
         model = self.model
-        return model.is_whole and all(values.isfinite().all() for values in model.state.params)
+        # A sum needs no memory, which may have run out.
+        return model.is_whole and all(values.sum().isfinite() for values in model.state.params)
 
     @property
     def corrects_colors(self) -> bool:
-        return self.model.grids is not None
+        return self.model.corrects_colors
 
     def refined_cameras(self) -> list[Camera] | None:
         if self.model.refiner is None:
@@ -88,7 +116,8 @@ class SplatModule(RunModule):
 
     def kernels(self) -> dict[str, str]:
         config = self.model.config
-        return self.model.kernels.in_use(config.bilagrid, config.pose_opt)
+        has_response = config.exposure or config.vignetting
+        return self.model.kernels.in_use(config.bilagrid, config.pose_opt, has_response)
 
     def curves(self) -> dict[str, float]:
         return {"num_gaussians": self.model.state.count, "grid": self.data.grid}
@@ -98,10 +127,6 @@ class SplatModule(RunModule):
 
     def summary(self) -> dict[str, Any]:
         return {**self.curves(), "sh_degree": self.model.sh_degree}
-
-    def write_splats(self, path: Path) -> None:
-        model = self.model
-        write_ply(path, model.state.params, model.scene.frame, antialiased=model.config.antialiased)
 
     def _fit_grid(self) -> None:
         if self.auto_grid and self.memory is not None:

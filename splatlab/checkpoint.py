@@ -1,9 +1,12 @@
 """The checkpoint file: tensors and plain types, so that it loads with `weights_only=True`."""
 
+import logging
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,15 @@ import torch
 from splatlab.data.messages import listing
 from splatlab.data.scene import Scene
 from splatlab.errors import SplatlabError, require
-from splatlab.files import replacing
+from splatlab.files import fingerprint, replacing
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.gaussians import Gaussians
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1  # raise it when older releases could not read the file, and keep reading the old ones
+_SAMPLED_BYTES = 2**16  # of each photo's files
+_TOLERANCE = 5e-4  # of a camera's numbers: more than writing them as text changes
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,10 @@ class Checkpoint:
     totals: dict[str, Any]  # what the run has measured so far
     frame: WorldFrame
     train_photos: list[str]  # in the order of the model's grids and poses
+    photos: dict[str, Any] = field(default_factory=dict)  # from `describe_photos`
+    # These two are named as in Lightning's checkpoints, so that each side opens the other's.
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    state_dict: dict[str, Any] = field(default_factory=dict)  # what a module's subclass adds
 
     @property
     def steps_done(self) -> int:
@@ -39,13 +50,14 @@ class Checkpoint:
 
     def to_plain(self) -> dict[str, Any]:
         frame = {"origin": self.frame.origin.tolist(), "scale": float(self.frame.scale)}
-        return {"format": FORMAT, **vars(self), "frame": frame}
+        versions = {"format": FORMAT, "pytorch-lightning_version": metadata.version("lightning")}
+        return {**versions, **vars(self), "frame": frame}
 
     @classmethod
     def from_plain(cls, content: dict[str, Any]) -> "Checkpoint":
         frame = WorldFrame(np.array(content["frame"]["origin"]), content["frame"]["scale"])
         values: dict[str, Any] = content | {"frame": frame}
-        return cls(**{field.name: values[field.name] for field in fields(cls)})
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
     def write(self, path: Path) -> None:
         """Replace `path` in one step. Raises `OSError`, and then `path` is as it was."""
@@ -68,7 +80,7 @@ class Checkpoint:
             return cls.from_plain(content)
 
     def check_scene(self, scene: Scene) -> None:
-        """Raise unless `scene` has the photos and poses that this model was trained on."""
+        """Raise unless `scene` has the cameras that trained this model. Warn of other changes."""
         names = train_photo_names(scene)
         differing = sorted(set(names) ^ set(self.train_photos))
         other = f"{scene.reconstruction} is not the scene that the run was trained on"
@@ -77,10 +89,52 @@ class Checkpoint:
             f"{other}, or is split differently: only one of them trains on {listing(differing)}.",
         )
         require(self.frame.matches(scene.frame), f"{other}: its cameras stand elsewhere.")
+        if not self.photos:  # as release 0.1.0 saved it
+            return
+
+        now = describe_photos(scene)
+        pairs = [(name, self.photos[name], now[name]) for name in now if name in self.photos]
+        moved = {name for name, a, b in pairs if not _same_camera(a["camera"], b["camera"])}
+        trained = sorted(moved & set(names))
+        require(not trained, f"{other}: the pose or lens of {listing(trained)} has changed.")
+        changes = {
+            "The held-out cameras of %s have changed": moved,
+            "The files of %s have changed": {
+                name for name, a, b in pairs if a["size"] == b["size"] and a["files"] != b["files"]
+            },
+            "The scene has gained or lost %s": now.keys() ^ self.photos.keys(),
+        }
+        for message, photos in changes.items():
+            if photos:
+                log.warning(f"{message} since the run was saved.", listing(sorted(photos)))
 
 
 def train_photo_names(scene: Scene) -> list[str]:
     return [scene.photos[index].name for index in scene.train_ids]
+
+
+def describe_photos(scene: Scene) -> dict[str, Any]:
+    """By name, what would show that a photo or its camera has changed.
+
+    Intrinsics are relative to the photo's size, since a run may resume at another.
+    """
+    described = {}
+    for photo in scene.photos:
+        source, lens = photo.source, photo.source.stated_lens
+        across = np.divide([lens.fx, lens.cx], lens.width)
+        down = np.divide([lens.fy, lens.cy], lens.height)
+        numbers = [*photo.camera.cam_to_world[:3].flat, *across, *down, *dict(lens.terms).values()]
+        layers = filter(None, (source.color, source.mask))
+        described[photo.name] = {
+            "camera": [float(number) for number in numbers],
+            "size": [int(photo.camera.width), int(photo.camera.height)],
+            "files": [fingerprint(layer.path, _SAMPLED_BYTES) for layer in layers],
+        }
+    return described
+
+
+def _same_camera(a: list[float], b: list[float]) -> bool:
+    return len(a) == len(b) and np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -91,8 +145,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> dict[str, Any]:
+    # torch maps only files whose path is UTF-8, and Windows cannot replace a mapped file.
+    mmap = os.name != "nt" and str(path).encode(errors="replace").decode() == str(path)
     with _reading(path):
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         is_newer = content["format"] > FORMAT
     require(
         not is_newer,

@@ -2,9 +2,8 @@
 
 import itertools
 import shlex
-import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,14 @@ from filelock import FileLock, Timeout
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
-from splatlab.files import writing
+from splatlab.files import Outputs, writing
 
 SWEEP_FILE = "multirun.yaml"  # as Hydra names it
+_MOVE_AWAY = "Move it away, or choose another out=."
+_OLD_EXPORTS = [
+    *(f"splats.{kind}{tail}" for kind in ("ply", "splat", "spz") for tail in ("", ".offset.json")),
+    *(f"sparse/0/{name}.bin" for name in ("cameras", "images", "points3D")),
+]
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,14 @@ class RunFolder:
     @property
     def splats(self) -> Path:
         return self.path / "splats.ply"
+
+    @property
+    def splats_offset(self) -> Path:
+        return self.path / "splats.ply.offset.json"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def renders(self) -> Path:
@@ -133,30 +145,42 @@ class RunFolder:
         finally:
             lock.release()
 
-    def clear(self) -> None:
-        """Remove the run, and leave whatever else is here."""
+    def prepare(self, results: Sequence[Path], keep_run: bool) -> None:
+        """Make way for a run that will write `results`. Raises, if the user's files are there."""
         with writing(self.path):
-            for path in self._contents():
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+            outputs = self._outputs(results)
+            outputs.check(results, _MOVE_AWAY)
+            if not keep_run:
+                self.clear()
+            outputs.reserve([self.config])
+            folders = (self.path, self.checkpoint.parent, self.seams)
+            partial = [path for folder in folders for path in folder.glob(".partial-*")]
+            for path in (*partial, *self.renders.rglob(".partial-*")):  # of a killed process
+                path.unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self, results: Sequence[Path]) -> Iterator[None]:
+        outputs = Outputs(self.path)
+        with outputs.writing(results, _MOVE_AWAY):
+            outputs.reserve(results)
+            yield
+
+    def clear(self) -> None:
+        """Remove the run and its exports, and leave every file that splatlab did not write."""
+        with writing(self.path):
+            self.mark_unfinished()
+            outputs = self._outputs()
+            results = (self.splats, self.splats_offset, self.trace)
+            for path in (*results, self.renders, self.seams, self.exports):
+                outputs.remove(path)
+            events = self.tensorboard.glob("events.out.tfevents.*")
+            for path in (*events, self.checkpoint, self.history, self.provenance, self.config):
+                path.unlink(missing_ok=True)
 
     def mark_unfinished(self) -> None:
         """Remove the scores, which further steps would make untrue."""
         self.metrics.unlink(missing_ok=True)
-        self.evaluation.unlink(missing_ok=True)
-
-    def remove_partial_files(self) -> None:
-        """What a killed process was writing."""
-        partial = ".partial-*"
-        for path in (
-            *self.path.glob(partial),
-            *self.checkpoint.parent.glob(partial),
-            *self.renders.rglob(partial),
-            *self.seams.glob(partial),
-        ):
-            path.unlink(missing_ok=True)
+        self._outputs().remove(self.evaluation)
 
     def has_run_config(self) -> bool:
         """It is the first file that a run writes, and the last that `clear` removes."""
@@ -165,6 +189,16 @@ class RunFolder:
         except OSError:
             return False
         return {b"recipe", b"tiling", b"strategy"} <= keys
+
+    def _outputs(self, results: Sequence[Path] = ()) -> Outputs:
+        """Release 0.1.0 kept no list of its files. In its runs, they are known by their names."""
+        outputs = Outputs(self.path)
+        if self.has_run_config() and not outputs.lists(self.config):
+            known = [*results, self.splats, self.splats_offset, self.trace, self.evaluation]
+            known += [path for path in self.seams.glob("*.png") if path.stem.isdecimal()]
+            known += [path for pattern in _OLD_EXPORTS for path in self.exports.glob(pattern)]
+            outputs.record(path for path in known if not outputs.lists(path))
+        return outputs
 
     def _contents(self) -> tuple[Path, ...]:
         results = (self.metrics, self.evaluation, self.splats, self.renders, self.seams)
@@ -199,3 +233,8 @@ class SavedRun:
             raise SplatlabError(f"{path} holds no run: it has no {folder.config.name}.{hint}")
         require(not folder.metrics.exists(), f"{path} holds a finished run without a checkpoint.")
         return cls(None, folder)
+
+    def require_checkpoint(self) -> Path:
+        if self.checkpoint is None:
+            raise SplatlabError(f"{self.folder and self.folder.path} has no checkpoint yet.")
+        return self.checkpoint

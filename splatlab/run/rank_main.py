@@ -1,4 +1,4 @@
-"""The program of a rank that its node's first one starts: see `team.py`."""
+"""The program of a rank that its node's first one starts: see `ranks.py`."""
 
 import os
 import signal

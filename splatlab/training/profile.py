@@ -1,5 +1,6 @@
 """`profile=true`: where a step's time goes, and how long the GPU waits."""
 
+import logging
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,8 +14,9 @@ from torch.profiler import ProfilerActivity, profile
 from splatlab.errors import require
 from splatlab.files import replacing, writing
 from splatlab.ops.stages import StageRecorder
-from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
+
+log = logging.getLogger(__name__)
 
 # Multiples of the ray feeder's block and of the periods at which a model does extra work.
 _WINDOW_STEPS, _TRACED_STEPS = 64, 16
@@ -45,16 +47,19 @@ class Profile(Callback):
     time. The third is traced, and gives the GPU's; torch's profiler slows launches ever after.
     """
 
-    def __init__(self, module: RunModule, meters: Meters, trace: Path) -> None:
+    def __init__(self, module: RunModule) -> None:
         model = module.model
+        steps = model.schedule.max_steps - model.steps_done
+        require(steps >= _LEAST_STEPS, f"profile=true needs {_LEAST_STEPS} steps or more to take.")
         self.data_wait = DataWait()
-        self._module, self._model, self._meters, self._path = module, model, meters, trace
-        window = min(_WINDOW_STEPS, (model.schedule.max_steps - model.steps_done) // _LEAST_STEPS)
+        self._module, self._model, self._meters = module, model, module.meters
+        window = min(_WINDOW_STEPS, steps // _LEAST_STEPS)
         self._window, self._traced = window, min(window, _TRACED_STEPS)
         self._stages, self._labels = StageRecorder(model.device), StageRecorder()
-        self._tracer: profile | None = None
+        on_gpu = model.device.type == "cuda"
+        self._tracer = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
+        self._is_tracing = False
         self._marks: dict[str, tuple[float, float]] = {}
-        self._gpu_seconds: float | None = None
         tracing = model.schedule.max_steps - self._traced
         self.first_step = tracing - 2 * window
         self._actions = {
@@ -62,12 +67,8 @@ class Profile(Callback):
             "staged": (self.first_step, self._stages.start),
             "plain": (tracing - window, self._stages.stop),
             "traced": (tracing, self._start_trace),
-            "end": (model.schedule.max_steps, self._write_trace),
+            "end": (model.schedule.max_steps, self.close),
         }
-
-    @staticmethod
-    def check_length(steps: int) -> None:
-        require(steps >= _LEAST_STEPS, f"profile=true needs {_LEAST_STEPS} steps or more to take.")
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         for name, (step, action) in self._actions.items():
@@ -80,21 +81,25 @@ class Profile(Callback):
         """Stop whatever still records."""
         self._stages.stop()
         self._labels.stop()
-        if self._tracer is not None:
+        if self._is_tracing:
+            self._is_tracing = False
             self._tracer.stop()
-            self._tracer = None
 
-    def report(self) -> dict[str, float | None]:
-        """Times are milliseconds a step. What needs a GPU is None without one."""
+    def report(self, trace: Path) -> dict[str, float | None]:
+        """Write the trace, and log and return the milliseconds a step. None needs a GPU."""
+        with writing(trace), replacing(trace) as scratch:
+            self._tracer.export_chrome_trace(str(scratch))
 
         def between(first: str, last: str) -> list[float]:
             return [b - a for a, b in zip(self._marks[first], self._marks[last], strict=True)]
 
         before, plain = between("warm", "staged"), between("plain", "traced")
         step_ms = 1e3 * plain[0] / self._window
-        gpu_ms = None if self._gpu_seconds is None else 1e3 * self._gpu_seconds / self._traced
+        events = self._tracer.profiler.kineto_results.events()  # type: ignore[union-attr]
+        spans = [(e.start_ns(), e.start_ns() + e.duration_ns()) for e in events if _is_work(e)]
+        gpu_ms = covered(spans) / 1e6 / self._traced if spans else None  # none without CUPTI
         stages = dict.fromkeys(_DATA_STAGES, 0.0) | dict(sorted(self._stages.seconds.items()))
-        return {
+        report = {
             "step_ms": step_ms,
             "data_wait_share": (before[1] + plain[1]) / (before[0] + plain[0]),
             "gpu_busy_ms": gpu_ms,
@@ -102,23 +107,13 @@ class Profile(Callback):
             **{f"stage_ms/{name}": 1e3 * total / self._window for name, total in stages.items()},
             **self._module.workload(),
         }
+        log.info("%s", _table(report))
+        return report
 
     def _start_trace(self) -> None:
-        on_gpu = self._model.device.type == "cuda"
-        self._tracer = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu])
         self._tracer.start()
+        self._is_tracing = True
         self._labels.start()
-
-    def _write_trace(self) -> None:
-        tracer = self._tracer
-        assert tracer is not None
-        self.close()
-        if self._model.device.type == "cuda":
-            events = tracer.profiler.kineto_results.events()  # type: ignore[union-attr]
-            spans = [(e.start_ns(), e.start_ns() + e.duration_ns()) for e in events if _is_work(e)]
-            self._gpu_seconds = covered(spans) / 1e9 if spans else None  # none without CUPTI
-        with writing(self._path), replacing(self._path) as scratch:
-            tracer.export_chrome_trace(str(scratch))
 
 
 def _is_work(event: Any) -> bool:
@@ -136,7 +131,7 @@ def covered(spans: Iterable[tuple[int, int]]) -> int:
     return total
 
 
-def table(report: dict[str, float | None]) -> str:
+def _table(report: dict[str, float | None]) -> str:
     def shown(name: str, value: float) -> str:
         return f"{value:.2%}" if name.endswith("_share") else f"{value:.3f}"
 

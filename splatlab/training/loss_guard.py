@@ -2,10 +2,13 @@
 
 import logging
 from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor
 
 from splatlab.data.messages import listing
+from splatlab.data.scene import Scene
 from splatlab.errors import SplatlabError
-from splatlab.training.run_module import Model, StepRecord
 
 log = logging.getLogger(__name__)
 
@@ -13,11 +16,18 @@ _BAD_VISITS = 3  # to one photo in a row
 _BAD_STEPS = 50  # in a row, on any photos
 
 
+@dataclass(frozen=True)
+class StepRecord:
+    step: int  # counts from 0
+    photo_ids: tuple[int, ...]
+    losses: Tensor  # the terms of the model's `loss_names`, on the device: reading them waits
+
+
 class LossGuard:
     """The step skips an update whose loss is not finite. This stops a run where that persists."""
 
-    def __init__(self, model: Model) -> None:
-        self._photos = model.scene.photos
+    def __init__(self, scene: Scene) -> None:
+        self._photos = scene.photos
         self._visits: Counter[int] = Counter()
         self._steps = 0
         self._warned = False

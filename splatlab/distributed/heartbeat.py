@@ -16,7 +16,7 @@ _RUNNING, _FINISHED = "", "finished"
 SILENCE = "A rank has died, or no longer answers."
 
 
-class Pulse(threading.Thread):
+class Heartbeat(threading.Thread):
     """Every rank says, a few times a second, that it runs, has finished, or why it failed.
 
     A rank that waits inside NCCL never learns that its peer is gone. So after a failure, a process
@@ -24,7 +24,7 @@ class Pulse(threading.Thread):
     """
 
     def __init__(self, backend: Any) -> None:
-        super().__init__(name="pulse", daemon=True)
+        super().__init__(name="heartbeat", daemon=True)
         self.failure: str | None = None
         self._backend = backend  # gloo, for this thread alone; its timeout bounds the silence
         self._state = _RUNNING

@@ -1,1 +1,0 @@
-"""A run on several devices: what its first rank does, and what the others do."""

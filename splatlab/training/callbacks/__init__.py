@@ -1,1 +1,0 @@
-"""What happens between steps. A step takes milliseconds, so most calls here only count."""
