@@ -42,7 +42,7 @@ examples:
   splatlab train data.path=garden data.grid=4 trainer.devices=2
   splatlab train -m data.grid=1,2,3 tiling=exact,per_tile
   splatlab train -m +sweeps=tiling out=runs/tiling    also bilagrid, pose, kernels, strategy,
-                                                      models, rays and optuna
+                                                      models, rays, suite and optuna
 """
 _CONFIG_PARTS = ("job", "hydra", "all")
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")

@@ -85,6 +85,8 @@ class TrainerConfig:
     checkpoint_minutes: float = field(default=5.0, metadata=INCIDENTAL)
     initial_scores: bool = False  # also score the model before the first step
     color_corrected_scores: bool = False  # also without model.bilagrid, to compare with it
+    protocol: str = "splatlab"  # of the scores; or 3dgs or nerfbaselines
+    lpips: str | None = None  # alex or vgg: also score the finished run by LPIPS
     save: bool = True  # False writes no checkpoint, PLY or renders
 
     def __post_init__(self) -> None:
@@ -94,6 +96,14 @@ class TrainerConfig:
         for name in ("nominal_steps", "log_every", "devices", "num_nodes"):
             value = getattr(self, name)
             require(value is None or value >= 1, f"trainer.{name} must be 1 or more, not {value}.")
+        require(
+            self.protocol in ("splatlab", "3dgs", "nerfbaselines"),
+            f"trainer.protocol must be splatlab, 3dgs or nerfbaselines, not {self.protocol}.",
+        )
+        require(
+            self.lpips in (None, "alex", "vgg"),
+            f"trainer.lpips must be alex or vgg, not {self.lpips}.",
+        )
 
     @property
     def ranks(self) -> int:

@@ -22,6 +22,7 @@ from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job import Task
 from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
 from splatlab.sweep.plan import Job, grid_jobs
+from splatlab.sweep.suite import with_scenes_listed
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 
 def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
     """Raises only before the first job. What goes wrong after that is in the outcome."""
-    lines = with_text_quoted(lines, multirun=True)
+    lines = with_scenes_listed(with_text_quoted(lines, multirun=True))
     overrides = parse(lines)
     _check_plugins(overrides)
     shared = composer.load([*lines, "hydra.mode=MULTIRUN"])
