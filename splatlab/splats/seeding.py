@@ -99,7 +99,8 @@ def covering_seeds(
     if config.backdrop:
         outer = float(np.quantile(np.linalg.norm(scene.points, axis=1), 0.9))
         farthest = max(config.far * max(scene.scale, 1), 2 * outer)
-        parts["the backdrop"] = backdrop_seeds(maps, typical, farthest, generator)
+        known = given.points[: 0 if scene.points_are_random else None]
+        parts["the backdrop"] = backdrop_seeds(maps, known, typical, farthest, generator)
     if budget is not None:
         # The backdrop needs few, and they matter the most.
         room = max(round(config.share * budget), min(len(given.points), budget))

@@ -80,9 +80,9 @@ class DepthMaps(NamedTuple):
         points = (inverse * (image - self.projections[view, :, 3])[:, None]).sum(2)
         return Seeds(points, self.colors[view, row, column], depths * inverse[:, :, 0].norm(dim=1))
 
-    def chunks(self, values: Tensor) -> Sequence[Tensor]:
+    def chunks(self, values: Tensor, points_per_row: int = 1) -> Sequence[Tensor]:
         """As many rows at a time as `locate` should get."""
-        return values.split(max(_SAMPLES_AT_ONCE // len(self.depths), 1))
+        return values.split(max(_SAMPLES_AT_ONCE // (len(self.depths) * points_per_row), 1))
 
 
 def depths_in_view(camera: Camera, points: np.ndarray) -> tuple[float, float]:
