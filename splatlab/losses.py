@@ -31,6 +31,10 @@ class Target(NamedTuple):
     camera: Camera | None = None  # sees exactly these images, from the pose that the scene gives
     is_tile: bool = False  # whether the view has other tiles
 
+    def images(self, rendering: Rendering) -> tuple[Tensor, Tensor]:
+        """The rendering and the photo over the step's background, each `[H, W, 3]` in 0..1."""
+        return photometric.composite(rendering, self.photo)
+
 
 class ImageLoss(ABC):
     """Subclasses name their terms and write `pixel_terms` in torch.

@@ -17,7 +17,7 @@ from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.errors import require
 from splatlab.geometry.camera import Poses
 from splatlab.losses import ImageLoss, Target
-from splatlab.ops.photometric import Color, Photo, composite
+from splatlab.ops.photometric import Color, Photo
 from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.stages import stage
 from splatlab.splats.backend import Backend, Projection
@@ -167,7 +167,7 @@ def _weight_maps(
     own, share = maps[target.own.slices], 1 / math.prod(view.photo_size)
     own[..., 0] = share
     if error_map is not None:
-        errors = error_map(*composite(rendering, target.photo))
+        errors = error_map(*target.images(rendering))
         require(errors.shape == rendering.alpha.shape, "A strategy's error_map must be [H, W].")
         torch.mul(errors[target.own.slices], share, out=own[..., 1])
     if target.photo.mask is not None:
