@@ -25,7 +25,7 @@ from splatlab.files import cache_dir
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-_FORMAT = 1  # raise it when decoding or the layout changes
+_FORMAT = 2  # raise it when decoding or the layout changes
 
 
 class PhotoCache:

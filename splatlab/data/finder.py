@@ -4,15 +4,18 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from splatlab.data.images import HEIF_SUFFIXES
 from splatlab.data.readers.capture import shared_folders
 from splatlab.data.readers.text import decode_text
 from splatlab.errors import SplatlabError
 
 READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm"}
+READABLE |= set(HEIF_SUFFIXES)
 # A capture may name these, while the files that came with it are conversions.
-_ORIGINALS = {".heic", ".heif", ".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf"}
+_ORIGINALS = {".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf"}
 
 
 def stem(name: str) -> str:
@@ -72,6 +75,9 @@ class Finder:
             folder = folder / _choose(part, options, folder)
         listing = self._listing(folder)
         options = listing.files.get(_folded(last)) or listing.images.get(_folded(stem(last)))
+        # A conversion comes before the HEIC file that it was made from.
+        if options and last not in options:
+            options = [o for o in options if not o.lower().endswith(HEIF_SUFFIXES)] or options
         return folder / _choose(last, options, folder) if options else None
 
     def find_one(self, folder: Path, names: Iterable[str], what: str) -> Path | None:
@@ -111,7 +117,11 @@ class _Listing:
 def _folded(name: str) -> str:
     """Equal for names that differ in letter case, or in how their accents are encoded."""
     if not name.isascii():
-        name = unicodedata.normalize("NFC", decode_text(name.encode(errors="surrogateescape")))
+        name = decode_text(name.encode(errors="surrogateescape"))
+        for code_page in ("cp1252", "latin-1"):  # UTF-8 that went through Windows: "Ã©" for "é"
+            with suppress(UnicodeError):
+                name = name.encode(code_page).decode()
+        name = unicodedata.normalize("NFC", name)
     return name.casefold()
 
 

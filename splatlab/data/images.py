@@ -1,7 +1,8 @@
-"""Image files as 8-bit colour, masks and depth, always as stored: EXIF turns nothing here."""
+"""Image files as 8-bit sRGB, masks and depth, always as stored: EXIF turns nothing here."""
 
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -11,9 +12,12 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from splatlab.data import limits
+from splatlab.data.color import to_srgb
 from splatlab.errors import SplatlabError
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+_TURNED_ON_LOADING = ("TIFF", "HEIF")
 
 # Pillow's own limit would refuse the photos of a 200 MP phone.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -41,19 +45,25 @@ class ImageInfo(NamedTuple):
     orientation: int = 1  # EXIF's; from 5 up, the upright photo has the sides swapped
     transparent: bool = False  # some pixel is, and not merely that there is an alpha channel
     samples: str = "color"  # or "integer" or "float", for one channel of 16 bits or more
+    is_black: bool = False  # or wholly transparent: as a mask, it keeps nothing
+    is_white: bool = False
+    checksum: int = 0  # of the pixels, whatever the file's name and metadata
 
 
 def inspect_image(path: Path) -> ImageInfo:
     """Decode the whole file, at the least cost, to know that it can be decoded."""
     with _opened(path) as file:
         orientation, size = _orientation(file), file.size
-        if file.format == "TIFF" and orientation >= 5:
+        if file.format in _TURNED_ON_LOADING and orientation >= 5:
             size = size[::-1]
-        file.draft(None, (1, 1))
+        _draft(file, (1, 1))
         file.load()
         transparent = file.has_transparency_data and _alpha(file).getextrema()[0] != 255
         samples = {"I": "integer", "F": "float"}.get(file.mode[0], "color")
-        return ImageInfo(*size, orientation, transparent, samples)
+        values = _brightness(file)
+        is_black, is_white = not values.any(), bool(values.min() > values.max() / 2)
+        checksum = zlib.crc32(file.tobytes())
+        return ImageInfo(*size, orientation, transparent, samples, is_black, is_white, checksum)
 
 
 def inspect_array(path: Path) -> ImageInfo:
@@ -63,28 +73,29 @@ def inspect_array(path: Path) -> ImageInfo:
     return ImageInfo(values.shape[1], values.shape[0], samples=samples)
 
 
-def read_color(path: Path, size: tuple[int, int], *, alpha: bool) -> Image.Image:
-    """The photo at `size`. With `alpha` the mode is RGBa, premultiplied, and otherwise RGB."""
+def read_color(
+    path: Path, size: tuple[int, int], *, alpha: bool, clear_levels: Sequence[int] = ()
+) -> Image.Image:
+    """The photo in sRGB at `size`. With `alpha` the mode is RGBa, premultiplied, and else RGB.
+
+    With `alpha`, pixels of exactly a grey in `clear_levels` become transparent too.
+    """
     with _opened(path) as file:
-        reduced = file.draft(None, size)  # JPEG decodes at 1/2, 1/4 or 1/8 for less work
-        image = _eight_bit(_stored(file), "RGBA" if alpha else "RGB")
+        extent = None if clear_levels else _draft(file, size)
+        stored = _eight_bit(_stored(file))
+        image = to_srgb(stored, file)
         if alpha:
-            image = image.convert("RGBa")
-        # A reduced JPEG is padded to whole pixels; the box is the photo's true extent in it.
-        return image.resize(size, Image.Resampling.BICUBIC, box=reduced[1] if reduced else None)
+            opacity = np.array(_alpha(stored))
+            for level in clear_levels:
+                opacity[(np.asarray(stored.convert("RGB")) == level).all(2)] = 0
+            image = Image.merge("RGBA", (*image.split(), Image.fromarray(opacity))).convert("RGBa")
+        return image.resize(size, Image.Resampling.BICUBIC, box=extent)
 
 
 def read_mask(path: Path, *, inverted: bool = False) -> Image.Image:
     """255 where the file is bright or opaque, and 0 elsewhere. Masks of 0 and 1 work too."""
     with _opened(path) as file:
-        image = _stored(file)
-        if image.has_transparency_data and _alpha(image).getextrema()[0] != 255:
-            image = _alpha(image)
-        elif image.mode not in ("L", "I", "I;16", "I;16B", "F"):
-            image = image.convert("RGB")
-        values = np.asarray(image)
-    if values.ndim == 3:
-        values = np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2])
+        values = _brightness(_stored(file))
     keep = (values > values.max() / 2) != inverted
     return Image.fromarray(keep.view(np.uint8) * np.uint8(255))
 
@@ -115,39 +126,72 @@ def _load_npy(path: Path) -> np.ndarray:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=FORMATS) as file:
+        with Image.open(path, formats=_formats(path)) as file:
             limits.check_photo_size(*file.size, path)
             yield file
     except UnidentifiedImageError as error:
-        raise SplatlabError(f"{path}: is damaged, or is none of {', '.join(FORMATS)}") from error
+        known = ", ".join([*FORMATS, "HEIC"])
+        raise SplatlabError(f"{path}: is damaged, or is none of {known}") from error
     except Image.DecompressionBombError as error:
         raise SplatlabError(
             f"{path}: is past the limit of {limits.MAX_PIXELS // 10**6} megapixels"
         ) from error
-    except (*_DAMAGE, struct.error) as error:
+    except (*_DAMAGE, struct.error, RuntimeError) as error:
         raise SplatlabError(f"{path}: cannot be decoded ({error})") from error
+
+
+def _formats(path: Path) -> tuple[str, ...]:
+    """HEIF's reader loads when a file needs it. Phones also share HEIC under the name of JPEG."""
+    with path.open("rb") as file:
+        if file.read(8)[4:] != b"ftyp":
+            return FORMATS
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError as error:
+        raise SplatlabError(f"{path}: HEIC photos need `pip install pillow-heif`") from error
+    register_heif_opener()
+    return ("HEIF",)
+
+
+def _draft(file: Image.Image, size: tuple[int, int]) -> tuple[float, float, float, float] | None:
+    """Have a JPEG decode at 1/2, 1/4 or 1/8, which pads it. Returns the photo's extent then."""
+    reduced = file.format != "HEIF" and file.draft(None, size)  # HEIF would give its thumbnail
+    return reduced[1] if reduced else None
 
 
 def _orientation(file: Image.Image) -> int:
     try:
-        orientation = file.getexif().get(ExifTags.Base.Orientation)
+        tag = file.getexif().get(ExifTags.Base.Orientation)
+        orientation = file.info.get("original_orientation") or tag  # HEIF's reader resets the tag
     except (SyntaxError, struct.error):  # damaged EXIF does not harm the pixels
         return 1
     return int(orientation) if orientation in TO_UPRIGHT else 1
 
 
 def _stored(file: Image.Image) -> Image.Image:
-    """Pillow turns a TIFF upright as it loads, unlike every other format."""
-    orientation = _orientation(file) if file.format == "TIFF" else 1
+    orientation = _orientation(file) if file.format in _TURNED_ON_LOADING else 1
     file.load()
     return file.transpose(TO_STORED[orientation]) if orientation != 1 else file
 
 
 def _alpha(image: Image.Image) -> Image.Image:
-    return _eight_bit(image, "RGBA").getchannel("A")
+    return _eight_bit(image).convert("RGBA").getchannel("A")
 
 
-def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
+def _brightness(image: Image.Image) -> np.ndarray:
+    """`[H, W]`: the opacity if some pixel is transparent, and else the largest channel."""
+    if image.has_transparency_data and _alpha(image).getextrema()[0] != 255:
+        image = _alpha(image)
+    elif image.mode not in ("L", "I", "I;16", "I;16B", "F", "RGB"):
+        image = image.convert("RGB")
+    values = np.asarray(image)
+    if values.ndim == 2:
+        return values
+    return np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2])
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255 and not scale it
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    return image if image.mode == mode else image.convert(mode)
+        return Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    # Pillow warns when a palette with transparency goes straight to RGB.
+    return image.convert("RGBA") if image.mode == "P" and image.has_transparency_data else image

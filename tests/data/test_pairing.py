@@ -59,6 +59,14 @@ def test_a_model_in_the_windows_code_page(tmp_path):
     assert_is_the_standard_scene(load(tmp_path))
 
 
+def test_a_model_in_two_encodings_at_once(tmp_path):
+    names = ["0\u00b0.png", "1\u00e9.png", "2\u5199.png", "3\u00c1.png"]
+    path = write_colmap(tmp_path, names) / "sparse/0/images.txt"
+    assert names_of(load(tmp_path)) == names
+    path.write_bytes(b"# Caf\xe9 \x81\n" + path.read_bytes())
+    assert_is_the_standard_scene(load(tmp_path))
+
+
 words = st.text("abXY \u00e9\u00d6\u5199019._-#,", min_size=1, max_size=6).map(
     lambda text: f"p{text}q"
 )

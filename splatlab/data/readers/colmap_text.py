@@ -4,7 +4,6 @@ import logging
 import re
 from array import array
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,14 @@ import numpy as np
 from splatlab.data import limits
 from splatlab.data.readers.capture import Points
 from splatlab.data.readers.colmap_records import CameraRecord, ImageRecord
-from splatlab.data.readers.text import read_lines, to_float, to_int
+from splatlab.data.readers.text import decode_text, to_float, to_int
 from splatlab.errors import SplatlabError
 
 log = logging.getLogger(__name__)
 
 
 def read_cameras(path: Path) -> Iterator[CameraRecord]:
-    for number, line in _records(path):
+    for number, line in _records(decode_text(path.read_bytes()), path):
         where, words = f"{path}, line {number}", line.partition("#")[0].split()
         try:
             if len(words) < 4:
@@ -34,7 +33,8 @@ def read_cameras(path: Path) -> Iterator[CameraRecord]:
 def read_images(path: Path) -> Iterator[ImageRecord]:
     # An empty POINTS2D line may be blank, doubled or gone, so lines are told apart by content.
     after_image, count = False, 0
-    for number, line in _records(path):
+    text = decode_text(path.read_bytes())
+    for number, line in _records(text, path):
         if after_image and _is_keypoints(line):
             after_image = False
             continue
@@ -48,12 +48,13 @@ def read_images(path: Path) -> Iterator[ImageRecord]:
         name = words[9][1:-1] if words[9][0] == words[9][-1] == '"' else words[9]
         yield ImageRecord(where, pose[:4], pose[4:], camera_id, name)
         after_image, count = True, count + 1
-    _warn_if_short(path, count)
+    _warn_if_short(text, path, count)
 
 
 def read_points(path: Path) -> Points:
     values = array("d")
-    for number, line in _records(path):
+    text = decode_text(path.read_bytes())
+    for number, line in _records(text, path):
         words = line.split(maxsplit=7)
         try:
             if len(words) < 7:
@@ -63,15 +64,16 @@ def read_points(path: Path) -> Points:
         except SplatlabError as error:
             raise SplatlabError(f"{path}, line {number}: {error}.") from None
     table = np.frombuffer(values).reshape(-1, 6)
-    _warn_if_short(path, len(table))
+    _warn_if_short(text, path, len(table))
     rgb = np.nan_to_num(table[:, 3:], nan=128).clip(0, 255).round()
     return Points(table[:, :3], rgb.astype(np.uint8))
 
 
-def _records(path: Path) -> Iterator[tuple[int, str]]:
+def _records(text: str, path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, with their numbers."""
-    for number, line in enumerate(read_lines(path), 1):
-        line = line.strip("\x1a\ufeff").strip()
+    for number, match in enumerate(re.finditer(r"([^\r\n]*+)(?:\r\n?|\n|\Z)", text), 1):
+        limits.check_count(len(match[1]), limits.MAX_LINE_BYTES, "bytes in a line", path)
+        line = match[1].strip("\x1a\ufeff").strip()
         if line and not line.startswith("#"):
             yield number, line
 
@@ -86,9 +88,8 @@ def _is_keypoints(line: str) -> bool:
         return False
 
 
-def _warn_if_short(path: Path, found: int) -> None:
+def _warn_if_short(text: str, path: Path, found: int) -> None:
     """Only the header's comment can tell of a file that was cut off between two lines."""
-    header = "".join(islice(read_lines(path), 6))
-    stated = re.search(r"# Number of (\w+): (\d{1,18})", header)
+    stated = re.search(r"# Number of (\w+): (\d{1,18})", text[:1000])
     if stated and int(stated[2]) > found:
         log.warning("%s announces %s %s, but holds %d.", path, stated[2], stated[1], found)

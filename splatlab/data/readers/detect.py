@@ -9,7 +9,7 @@ from splatlab.data.finder import stem
 from splatlab.data.messages import listing
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import Capture
-from splatlab.data.readers.text import decode_bytes
+from splatlab.data.readers.text import decode_text
 from splatlab.data.readers.transforms import read_transforms
 from splatlab.errors import SplatlabError
 
@@ -71,7 +71,7 @@ def _has_poses(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return '"transform_matrix' in decode_bytes(file.read(2**20))
+        return '"transform_matrix' in decode_text(file.read(2**20))
 
 
 def _read_json(path: Path) -> Capture:

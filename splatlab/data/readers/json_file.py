@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from splatlab.data import limits
-from splatlab.data.readers.text import decode_bytes
+from splatlab.data.readers.text import decode_text
 from splatlab.errors import SplatlabError
 
 # Unclosed strings and comments match too, which keeps the scan linear.
@@ -18,7 +18,7 @@ _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|//[^\n]*|/\*.*?(?:\*/|\Z
 def read_json(path: Path) -> Any:
     """Every number comes back as a float."""
     limits.check_count(path.stat().st_size, limits.MAX_JSON_BYTES, "bytes", path)
-    text = _STRING_OR_COMMENT.sub(_blank_comment, decode_bytes(path.read_bytes()))
+    text = _STRING_OR_COMMENT.sub(_blank_comment, decode_text(path.read_bytes()))
     brackets = re.sub(r"[^][{}]+", "", _STRING_OR_COMMENT.sub("", text)).encode()
     opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
     depth = np.where(opens, np.int8(1), np.int8(-1)).cumsum(dtype=np.int32).max(initial=0)
