@@ -82,6 +82,11 @@ _DEPTHS = _Convention(
 )
 
 
+def find_masks(finder: Finder, names: Sequence[str], photos: Sequence[Path]) -> list[Path | None]:
+    """For each photo, named from the finder's root, the mask that some tool's convention gives."""
+    return _companions(finder, _MASKS, names, photos, [None] * len(names))
+
+
 def _companions(
     finder: Finder,
     convention: _Convention,

@@ -49,12 +49,37 @@ def read_transforms(path: Path, test_path: Path | None = None) -> Capture:
     return capture
 
 
-def _read_frames(path: Path, capture: Capture) -> tuple[Fields, set[str]]:
-    """Add the file's frames to `capture`. Return its content and its photos' names."""
+def read_camera_path(path: Path) -> Capture:
+    """Only the cameras. A frame that has no name of its own is named by its index."""
+    capture, document = Capture(path, path.parent), _read_document(path)
+    taken: set[str] = set()
+    for index, frame in enumerate(document["frames"]):
+        where = f"{path}, frames[{index}]"
+        if not isinstance(frame, dict):
+            raise SplatlabError(f"{where}: expected an object.")
+        name = _name(frame, ["file_path"], where)
+        name = name if name and name not in taken else f"{index:04}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        try:
+            capture.add(Shot(name, _lens([frame, document]), _pose(frame)), where)
+        except SplatlabError as error:
+            capture.rejected[name] = f"{path}: {error}"
+    return capture
+
+
+def _read_document(path: Path) -> Fields:
     document = read_json(path)
     if not isinstance(document, dict) or not isinstance(document.get("frames"), list):
         raise SplatlabError(f'{path}: expected an object with a list "frames".')
     limits.check_count(len(document["frames"]), limits.MAX_PHOTOS, "frames", path)
+    return document
+
+
+def _read_frames(path: Path, capture: Capture) -> tuple[Fields, set[str]]:
+    """Add the file's frames to `capture`. Return its content and its photos' names."""
+    document = _read_document(path)
     names = set()
     for index, frame in enumerate(document["frames"]):
         where = f"{path}, frames[{index}]"

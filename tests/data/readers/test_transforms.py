@@ -6,7 +6,7 @@ import pytest
 
 from splatlab.data import limits
 from splatlab.data.lens import Lens
-from splatlab.data.readers.transforms import read_transforms
+from splatlab.data.readers.transforms import read_camera_path, read_transforms
 from splatlab.errors import SplatlabError
 from tests.data.captures import (
     COLORS,
@@ -223,3 +223,11 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, text, message
     (tmp_path / "transforms.json").write_text(text)
     with pytest.raises(SplatlabError, match=rf"transforms\.json.*{message}"):
         load(tmp_path)
+
+
+def test_a_camera_path_needs_no_names(tmp_path):
+    document = transforms(ply_file_path="gone.ply")
+    del document["frames"][1]["file_path"]
+    document["frames"][2]["file_path"] = "images/a.png"
+    capture = read_camera_path(write_transforms(tmp_path, document) / "transforms.json")
+    assert [shot.name for shot in capture.shots] == ["images/a.png", "0001", "0002", "images/d.png"]
