@@ -8,6 +8,9 @@ trainer:
   checkpoint_every: 100
   initial_scores: true
 
+kernels:
+  prefer_cuda_raster: true  # gsplat's would need nvcc, and minutes to build
+
 model:
   sh_degree_every: 80
   lr:
