@@ -17,13 +17,8 @@ On another machine, forward the port: ssh -L 8080:127.0.0.1:8080 MACHINE"""
 
 def register(commands: Commands) -> None:
     view = commands.add("view", "show splats and cameras in a browser", _view, _EXAMPLES)
-    reads_run(view, "RUN_OR_PLY", "a run folder, a checkpoint or a PLY")
-    view.add_argument(
-        "--up",
-        type=_direction,
-        metavar="AXIS",
-        help="as --up=z, --up=-y or --up=0,-1,-0.5 (guessed)",
-    )
+    reads_splats(view)
+    add_up(view)
     view.add_argument("--host", default="127.0.0.1", help="where to listen (this machine alone)")
     view.add_argument(
         "--port", type=int, help="to listen on (8080, or a free one if that is taken)"
@@ -37,14 +32,24 @@ def register(commands: Commands) -> None:
     )
 
 
-def _direction(text: str) -> list[float]:
+def reads_splats(parser: argparse.ArgumentParser) -> None:
+    kinds = "a run folder, a checkpoint, or a .ply, .spz, .sog, .splat or .glb file"
+    reads_run(parser, "RUN_OR_FILE", kinds)
+
+
+def add_up(parser: argparse.ArgumentParser) -> None:
+    help_text = "the input's up, as --up=z, --up=-y or --up=0,-1,-0.5 (estimated)"
+    parser.add_argument("--up", type=_direction, metavar="AXIS", help=help_text)
+
+
+def _direction(text: str) -> tuple[float, ...]:
     axis = text.lower().removeprefix("+").removeprefix("-")
     if axis in ("x", "y", "z"):
-        return [(-1.0 if text[0] == "-" else 1.0) * (name == axis) for name in "xyz"]
+        return tuple((-1.0 if text[0] == "-" else 1.0) * (name == axis) for name in "xyz")
     with suppress(ValueError):
         x, y, z = map(float, text.split(","))
         if 0 < (length := math.hypot(x, y, z)) < math.inf:
-            return [x / length, y / length, z / length]
+            return x / length, y / length, z / length
     raise argparse.ArgumentTypeError(f"{text} is not an axis such as -y, or a direction X,Y,Z")
 
 

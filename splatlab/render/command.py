@@ -1,8 +1,9 @@
-"""`splatlab render`: from a run and the options to files."""
+"""`splatlab render`: from a run or a splat file, and the options, to files."""
 
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
+from splatlab.config.schema import ModelKind
 from splatlab.data.cache import GIB
 from splatlab.data.finder import stem
 from splatlab.data.messages import counted, listing
@@ -20,30 +22,43 @@ from splatlab.geometry.camera import Camera
 from splatlab.render import video
 from splatlab.render.depth import DepthScale
 from splatlab.render.options import RenderOptions
+from splatlab.render.panorama import render_panorama
 from splatlab.render.shots import plan_shots
-from splatlab.render.subject import Subject, open_subject
-from splatlab.run.reopen import reopen
+from splatlab.render.subject import Subject, of_field, of_splats
+from splatlab.run.reopen import Trained, reopen
+from splatlab.run.saved_splats import open_splats, splats_of_run
+from splatlab.splats.formats import is_splat_file
 from splatlab.splats.renderer import Frame
 from splatlab.training.device import choose_device, fresh_gpu
 
 log = logging.getLogger(__name__)
 
 _LONGEST_JPEG_SIDE = 65_500
+_DEFAULT_FPS = 30
+# By this, photo viewers know a JPEG for a panorama.
+_PANORAMA_XMP = (
+    b'<x:xmpmeta xmlns:x="adobe:ns:meta/">'
+    b'<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
+    b'<rdf:Description xmlns:GPano="http://ns.google.com/photos/1.0/panorama/" '
+    b'GPano:ProjectionType="equirectangular"/></rdf:RDF></x:xmpmeta>'
+)
 
 
 def render(path: str | Path, options: RenderOptions, overrides: Sequence[str] = ()) -> None:
-    run = reopen(path, overrides)
-    if options.out is not None:
-        out = options.out.expanduser()
-    elif run.folder is not None:
-        out = run.folder.path / options.default_name
+    run = None if is_splat_file(path) else reopen(path, overrides)
+    out = _destination(Path(path), run, options)
+    if run is not None and run.config.model.kind is ModelKind.nerf:
+        device = choose_device(run.config.trainer.accelerator)
+        open_subject = partial(of_field, run, device)
     else:
-        raise SplatlabError(f"{path} is not the latest checkpoint of a run folder: add --out.")
-    device = choose_device(run.config.trainer.accelerator)
+        saved = splats_of_run(Path(path), run) if run else open_splats(path, overrides)
+        require(run is None or saved.scene is not None, saved.why_no_scene)
+        device, open_subject = saved.device, partial(of_splats, saved)
     with fresh_gpu(device):
         try:
-            subject = open_subject(run, device)
-            log.info("%-8s %s of step %d", "model", subject.label, run.checkpoint.steps_done)
+            subject = open_subject(options.up)
+            step = f" of step {run.checkpoint.steps_done}" if run else ""
+            log.info("%-8s %s%s", "model", subject.label, step)
             _render_to(out, subject, options)
         except torch.OutOfMemoryError as error:
             raise SplatlabError(
@@ -55,8 +70,20 @@ def render(path: str | Path, options: RenderOptions, overrides: Sequence[str] = 
             log.info("peak GPU %.2f GiB (%.2f GiB reserved)", *(peak / GIB for peak in peaks))
 
 
+def _destination(path: Path, run: Trained | None, options: RenderOptions) -> Path:
+    if options.out is not None:
+        return options.out.expanduser()
+    if run is None:
+        return path.expanduser().with_name(f"{path.stem}-{options.default_name}")
+    if run.folder is None:
+        raise SplatlabError(f"{path} is not the latest checkpoint of a run folder: add --out.")
+    return run.folder.path / options.default_name
+
+
 def _render_to(out: Path, subject: Subject, options: RenderOptions) -> None:
-    shots = plan_shots(subject, options)
+    shots, is_panorama, stated_fps = plan_shots(subject, options)
+    if is_panorama:
+        subject = subject._replace(render=partial(render_panorama, subject.render))
     cameras = list(shots.values())
     largest = max(cameras, key=lambda camera: camera.frame.area)
     _check_size(largest, out, options)
@@ -66,18 +93,18 @@ def _render_to(out: Path, subject: Subject, options: RenderOptions) -> None:
 
     frames = _frames(subject, cameras, options.depth)
     if options.is_video:
-        size = (largest.width, largest.height)
-        video.write_video(out, (frame.rgb for frame in frames), size, options.fps)
+        size, fps = (largest.width, largest.height), options.fps or stated_fps or _DEFAULT_FPS
+        video.write_video(out, (frame.rgb for frame in frames), size, fps)
     else:
         for file, frame in zip(files, frames, strict=True):
-            _write_still(file, frame)
+            _write_still(file, frame, _PANORAMA_XMP if is_panorama else b"")
     count = counted(len(cameras), "frame")
     log.info("%-8s %s: %s of %d×%d", "wrote", out, count, largest.width, largest.height)
 
 
 def _frames(subject: Subject, cameras: list[Camera], with_depth: bool) -> Iterator[Frame]:
     """With depth, the colours show it, and its values are in the input's units."""
-    unit = 1 / subject.scene.frame.scale
+    unit = 1 / subject.frame.scale
     if with_depth:
         scale = DepthScale.spanning(subject.render, cameras)
         log.info("%-8s red at %.4g, blue at %.4g", "depth", scale.near * unit, scale.far * unit)
@@ -118,11 +145,12 @@ def _check_free(files: list[Path], options: RenderOptions) -> None:
     )
 
 
-def _write_still(path: Path, frame: Frame) -> None:
+def _write_still(path: Path, frame: Frame, xmp: bytes) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
-            Image.fromarray(frame.rgb).save(scratch, quality=92, subsampling=0, compress_level=3)
+            image = Image.fromarray(frame.rgb)
+            image.save(scratch, quality=92, subsampling=0, compress_level=3, xmp=xmp)
         if frame.depth is not None:
             with replacing(path.with_suffix(".npy")) as scratch:
                 np.save(scratch, frame.depth)

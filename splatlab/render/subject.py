@@ -1,66 +1,88 @@
-"""What a run offers to render: its splats or its field, and the cameras that saw the scene."""
+"""What there is to render: splats or a field, and the cameras that saw the scene, if known."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 
-from splatlab.config.schema import ModelKind
 from splatlab.data.rays.generator import RayGenerator
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import grid_boxes
 from splatlab.errors import require
+from splatlab.geometry.bearings import OVERVIEW_SLOPE, Bearings
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.frame import WorldFrame
+from splatlab.geometry.upright import Upright, find_upright, look_at
 from splatlab.models.nerf.module import NerfModule
 from splatlab.nerf.scene_field import SceneField
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering
-from splatlab.run.cameras import trained_cameras
 from splatlab.run.reopen import Trained
-from splatlab.splats.renderer import Frame, SplatRenderer
+from splatlab.run.saved_splats import SavedSplats, whole_photos
+from splatlab.splats.renderer import Frame
 from splatlab.training.device import claim_budget
-from splatlab.training.scenes import open_scene
 
 Renderer = Callable[[Camera, bool], Frame]  # the flag asks for depth
+DEFAULT_SIZE = (1920, 1080)  # where no photo gives one
 
 
 class Subject(NamedTuple):
-    """All in the training frame."""
+    """All in the training coordinates of `frame`."""
 
     render: Renderer
-    scene: Scene
-    cameras: list[Camera]  # of the scene's photos, refined if the run did that
     label: str
+    frame: WorldFrame
+    scene: Scene | None
+    cameras: list[Camera]  # of the scene's photos, refined if the run did that
+    viewpoints: list[Camera]  # for an orbit to follow
+    upright: Upright
+    knows_up: bool = True
 
 
-def open_subject(run: Trained, device: torch.device) -> Subject:
-    return _field(run, device) if run.config.model.kind is ModelKind.nerf else _splats(run, device)
-
-
-def _splats(run: Trained, device: torch.device) -> Subject:
-    config, gaussians = run.config, run.checkpoint.gaussians
-    scene = open_scene(config.data, device, run.checkpoint)
-    background = config.model.background.settled(scene.has_alpha).evaluation_color
-    tile_bytes = SplatRenderer.tile_bytes
+def of_splats(saved: SavedSplats, up: Sequence[float] | None) -> Subject:
+    renderer, device = saved.renderer(), saved.device
     if device.type == "cuda":
-        tile_bytes = min(tile_bytes, claim_budget(device, config.data.memory_budget_gib) // 4)
-    renderer = SplatRenderer.on(
-        device, gaussians, config.model.antialiased, config.kernels, background
-    )
-    renderer = replace(renderer, tile_bytes=tile_bytes)
-    return Subject(renderer, scene, trained_cameras(run, scene), f"{gaussians.rows:,} splats")
+        budget = claim_budget(device, saved.config.data.memory_budget_gib)
+        renderer = replace(renderer, tile_bytes=min(renderer.tile_bytes, budget // 4))
+    label = f"{saved.gaussians.rows:,} splats"
+    if saved.scene is not None:
+        return _of_scene(renderer, label, saved.scene, saved.cameras, up)
+    bearings, knows_up = saved.bearings(up), saved.knows_up or up is not None
+    upright = Upright(bearings.up, bearings.focus, bearings.distance)
+    return Subject(renderer, label, saved.frame, None, [], _ring(bearings), upright, knows_up)
 
 
-def _field(run: Trained, device: torch.device) -> Subject:
+def of_field(run: Trained, device: torch.device, up: Sequence[float] | None) -> Subject:
     require(not run.config.data.more_paths, "A NeRF run of several scenes cannot be rendered.")
     module = NerfModule.from_config(run.config, device, run.checkpoint)
     model = module.model
     cameras = module.refined_cameras() or [photo.camera for photo in model.scene.photos]
     render = partial(_march, model.fields[0], model.evaluation_background(0))
-    return Subject(render, model.scene, cameras, "a radiance field")
+    return _of_scene(render, "a radiance field", model.scene, cameras, up)
+
+
+def _of_scene(
+    render: Renderer, label: str, scene: Scene, cameras: list[Camera], up: Sequence[float] | None
+) -> Subject:
+    viewpoints = list(whole_photos(scene, cameras).values())
+    upright = find_upright(viewpoints, None if scene.points_are_random else scene.points)
+    if up is not None:
+        upright = upright._replace(up=np.array(up))
+    return Subject(render, label, scene.frame, scene, cameras, viewpoints, upright)
+
+
+def _ring(bearings: Bearings) -> list[Camera]:
+    """The overview, and the same from three more sides."""
+    (up, focus, eye), (width, height) = bearings, DEFAULT_SIZE
+    eyes = focus + Rotation.from_rotvec(np.outer(range(4), up) * math.pi / 2).apply(eye - focus)
+    focal = height / 2 / OVERVIEW_SLOPE
+    lens = (width, height, focal, focal, width / 2, height / 2)
+    return [Camera(*lens, look_at(place, focus, up)) for place in eyes]
 
 
 @torch.no_grad()

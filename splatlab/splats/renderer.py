@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.data.pixels import Pixels
 from splatlab.geometry.camera import Box, Camera, Poses
 from splatlab.ops import binning, blend, screen
 from splatlab.ops.photometric import Color
@@ -74,9 +75,7 @@ class SplatRenderer:
 
     @torch.no_grad()
     def __call__(self, camera: Camera, with_depth: bool = False) -> Frame:
-        frame, gaussians = Frame.blank(camera, with_depth), self.gaussians
-        poses = Poses.from_cam_to_world(camera.cam_to_world[None], like=gaussians.means)
-        splats = self.backend.screen_splats(gaussians, camera, poses, gaussians.sh_degree)
+        frame, splats = Frame.blank(camera, with_depth), self._project(self.backend, camera)
         for box, touching in self.tiles(splats, camera.frame):
             if len(touching):
                 (render,) = self.rasterizer(touching, [box], Channels(depth=with_depth))
@@ -84,6 +83,36 @@ class SplatRenderer:
             else:
                 frame.rgb[box.slices] = np.round(255 * np.array(self.background))
         return frame
+
+    @torch.no_grad()
+    def blend_sums(self, camera: Camera, values: Tensor) -> Tensor:
+        """For each splat, the sum `[N, 3]` of `values [H, W, 3]` times its blending weights."""
+        backend = self.backend
+        if isinstance(backend, StockBackend):
+            backend = replace(backend, packed=False)  # a row for every splat
+        splats = self._project(backend, camera)
+        sums = splats.new_zeros(len(splats), 3)
+        for box, touching in self.tiles(splats, camera.frame):
+            if len(touching):
+                # The sums are the gradient of the splats' colours, with `values` as the image's.
+                (render,) = self.rasterizer(touching, [box], Channels())
+                rgb, grads = values[box.slices].to(splats), torch.zeros_like(touching)
+                render().pullback(Rendering(rgb, torch.zeros_like(rgb[..., 0])), grads)
+                sums.index_add_(0, screen.touching(splats, box), grads[:, screen.RGB])
+        return sums
+
+    def within(self, camera: Camera, gpu_side: int, cpu_side: int) -> Camera:
+        """The same view, with no side longer than the limit for this device."""
+        side = gpu_side if self.gaussians.means.is_cuda else cpu_side
+        scale = min(side / max(camera.width, camera.height), 1)
+        return camera.resized(*(max(round(scale * n), 1) for n in (camera.width, camera.height)))
+
+    def comparable_photo(self, pixels: Pixels) -> np.ndarray:
+        """`[H, W, 3]` uint8, with this background where the photo is transparent."""
+        if pixels.alpha is None:
+            return pixels.rgb.numpy()
+        alpha, background = pixels.alpha.numpy()[..., None] / 255, 255 * np.array(self.background)
+        return (alpha * pixels.rgb.numpy() + (1 - alpha) * background).round().astype(np.uint8)
 
     def tiles(self, splats: Tensor, box: Box) -> Iterator[tuple[Box, Tensor]]:
         """Halve `box` until each part fits. Yields the parts, each with its screen splats."""
@@ -93,6 +122,10 @@ class SplatRenderer:
         else:
             for half in _halves(box):
                 yield from self.tiles(splats, half)
+
+    def _project(self, backend: Backend, camera: Camera) -> Tensor:
+        poses = Poses.from_cam_to_world(camera.cam_to_world[None], like=self.gaussians.means)
+        return backend.screen_splats(self.gaussians, camera, poses, self.gaussians.sh_degree)
 
     def _bytes(self, splats: Tensor, box: Box) -> float:
         """An upper bound, from the bins that each splat's bounding box covers."""

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from splatlab.data.tiles import grid_boxes
+from splatlab.geometry.bearings import OVERVIEW_SLOPE, Bearings
 from splatlab.geometry.camera import Box, Camera
 from splatlab.geometry.upright import look_at
-from splatlab.viewer.bearings import Bearings
 
 if TYPE_CHECKING:
     from viser import CameraHandle
 
-_OVERVIEW_SLOPE = math.tan(math.radians(50 / 2))  # across the window's shorter side
 _MARGIN = 1.1  # around a photo's frame
 _CLICK_RADIANS = 0.01  # by which a click may miss
 
@@ -27,7 +26,7 @@ def camera_of(eye: "CameraHandle") -> Camera:
 
 
 def go_to_overview(eye: "CameraHandle", bearings: Bearings) -> None:
-    _move(eye, bearings.eye, bearings.focus, bearings.up, _OVERVIEW_SLOPE, _OVERVIEW_SLOPE)
+    _move(eye, bearings.eye, bearings.focus, bearings.up, OVERVIEW_SLOPE, OVERVIEW_SLOPE)
     eye.near, eye.far = bearings.distance / 200, bearings.distance * 200
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, Trainer
 
+from splatlab.geometry.bearings import Bearings
 from splatlab.models.splat.module import SplatModule
+from splatlab.run.saved_splats import scene_bearings
 from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.callbacks import StopRequest
 from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
-from splatlab.viewer.bearings import Bearings, from_cameras
 from splatlab.viewer.server import listening, url_of
 from splatlab.viewer.subject import Photos, Subject
 from splatlab.viewer.tabs import Tabs
@@ -121,4 +122,4 @@ class LiveViewer(Callback):
     @cached_property
     def _bearings(self) -> Bearings:
         scene = self._module.model.scene
-        return from_cameras([photo.camera for photo in scene.photos], scene.points)
+        return scene_bearings(scene, [photo.camera for photo in scene.photos])

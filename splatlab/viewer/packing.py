@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from splatlab.geometry import sh
+from splatlab.geometry.bearings import Bearings
 from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.ops.screen import MIN_ALPHA
 from splatlab.splats.gaussians import Gaussians
-from splatlab.viewer.bearings import Bearings
 
 # viser keeps covariances as float16, which would lose fine splats in a scene of size 1.
 _MAGNIFICATION = 32

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
+from splatlab.geometry.bearings import Bearings
 from splatlab.geometry.camera import Camera
 from splatlab.splats.renderer import SplatRenderer
-from splatlab.viewer.bearings import Bearings
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,4 @@ class Subject:
 
     def within_budget(self, camera: Camera) -> Camera:
         """The same view, small enough to render while someone waits."""
-        scale = min((1920 if self.on_gpu else 480) / max(camera.width, camera.height), 1)
-        return camera.resized(*(max(round(scale * n), 1) for n in (camera.width, camera.height)))
+        return self.renderer.within(camera, gpu_side=1920, cpu_side=480)

@@ -166,7 +166,7 @@ def test_an_interrupted_video_leaves_the_old_one(trained, tmp_path, monkeypatch)
         ("--frames 0", "--frames must be 1 or more"),
         ("--only 180 --out a.png", "from 0 to 179"),
         ("--cameras orbitt", "not orbit, capture or a file"),
-        ("--cameras path.json", "Nerfstudio camera path"),
+        ("--cameras path.json", "has no frames"),
         ("--out path.json/a.png", "Cannot write"),
         ("--out a.mp4", "pip install av"),
     ],

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from splatlab.viewer.bearings import Bearings
+from splatlab.geometry.bearings import Bearings
 from splatlab.viewer.packing import pack
 from tests.viewer.scenes import splats
 

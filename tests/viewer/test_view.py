@@ -145,7 +145,7 @@ def test_mistakes_get_one_plain_message(saved_run, tmp_path, capsys, monkeypatch
 
     assert "does not exist" in refusal(tmp_path / "nothing")
     assert "bad.ply" in refusal(tmp_path / "bad.ply")
-    assert "not .spz" in refusal(tmp_path / "a.spz")
+    assert "a.spz: No such file" in refusal(tmp_path / "a.spz")
     assert "no settings" in refusal(tmp_path / "bad.ply", "seed=1")
     assert "model=nerf" in refusal(tmp_path / "nerf.ckpt")
     assert "65535" in refusal(saved_run, "--port=70000")

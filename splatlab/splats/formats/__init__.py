@@ -3,6 +3,7 @@
 from splatlab.splats.formats.glb import write_glb
 from splatlab.splats.formats.ply import write_ply
 from splatlab.splats.formats.read import SplatFile, is_splat_file, read_ply, read_splats
+from splatlab.splats.formats.sog import write_sog
 from splatlab.splats.formats.splat import write_splat
 from splatlab.splats.formats.spz import write_spz
 
@@ -13,6 +14,7 @@ __all__ = [
     "read_splats",
     "write_glb",
     "write_ply",
+    "write_sog",
     "write_splat",
     "write_spz",
 ]

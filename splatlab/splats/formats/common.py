@@ -125,7 +125,7 @@ def warn_of_dropped(path: Path, dropped: int, total: int) -> None:
 
 
 def to_bytes(values: Tensor) -> np.ndarray:
-    return values.round().clamp(0, 255).byte().numpy()
+    return values.float().round().clamp(0, 255).byte().numpy()
 
 
 def unit_quats(quats: Tensor) -> Tensor:

@@ -29,9 +29,10 @@ _DC = ["f_dc_0", "f_dc_1", "f_dc_2"]
 _SCALE = ["scale_0", "scale_1", "scale_2"]
 _QUAT = ["rot_0", "rot_1", "rot_2", "rot_3"]
 _ANTIALIASED = "SplatRenderMode: mip"
-# Brush's marker, which we also write, and Postshot's.
+# Brush's marker, which we also write, and Postshot's. The last one counts.
 _MARKER = re.compile(
-    r"^comment\s+(?:splatrendermode:|postshot\.anti_aliasing=)\s*(\w+)", re.I | re.M
+    r"^comment\s+(?:splatrendermode:|postshot\.anti_aliasing=)\s*(default|mip|2dgs|0|1)\s*$",
+    re.I | re.M,
 )
 _LONGEST_HEADER = 2**20
 _CHUNK_SPLATS = 256  # of a compressed PLY, which share their bounds

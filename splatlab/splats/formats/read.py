@@ -47,7 +47,11 @@ def is_splat_file(path: str | Path) -> bool:
 
 
 def read_splats(
-    path: str | Path, frame: WorldFrame | None = None, sh_degree: int | None = None
+    path: str | Path,
+    frame: WorldFrame | None = None,
+    sh_degree: int | None = None,
+    *,
+    quiet: bool = False,
 ) -> SplatFile:
     """A PLY (compressed too), SPZ, SOG, .splat or GLB file. Other names are read as PLY.
 
@@ -59,9 +63,14 @@ def read_splats(
     usable = finite(stored)
     require(usable.rows > 0, f"{path} has no usable splats.")
     transform, rotation = load_transform(path), np.eye(3)
-    frame = read_frame = frame or _frame_around(usable, placement)
-    if transform and frame.matches(transform.source):
-        log.info("%s was levelled or scaled on export: moved back to the scene's cameras.", path)
+    own_frame = transform and transform.similarity.move_frame(transform.source)
+    is_source = transform and frame and frame.matches(transform.source)
+    frame = read_frame = frame or own_frame or _frame_around(usable, placement)
+    if transform and is_source:
+        if not quiet:
+            log.info(
+                "%s was levelled or scaled on export: moved back to the scene's cameras.", path
+            )
         read_frame = transform.similarity.move_frame(frame)
         transform, rotation = None, transform.similarity.rotation.T
     usable = _at_degree(path, usable._replace(quats=unit_quats(usable.quats)), sh_degree)

@@ -3,20 +3,105 @@
 We write version 2, which every SOG viewer reads, and read versions 1 to 3.
 """
 
+import io
 import json
 import math
 import zipfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
+from splatlab import __version__
 from splatlab.errors import require
-from splatlab.splats.formats.common import Stored, stored_splats, to_logits, with_largest
+from splatlab.geometry.camera import Camera
+from splatlab.geometry.frame import WorldFrame
+from splatlab.splats.formats.common import (
+    Stored,
+    creating,
+    stored_splats,
+    stored_whole,
+    to_bytes,
+    to_logits,
+    with_largest,
+    without_largest,
+)
+from splatlab.splats.formats.placement import Placement, placement_for
+from splatlab.splats.formats.quantization import Visibility, fit_codebook, fit_palette
+from splatlab.splats.gaussians import Gaussians
 
 _NEWEST_VERSION = 3
 _ENTRIES_A_ROW = 64  # of the SH palette's image
 _FIRST_QUAT_TAG = 252  # plus the index of the component left out
+_POSITION_STEPS = 2**16 - 1
+_COARSEST_STEP = 5e-4  # of positions, in training units: about half a pixel of a photo
+
+
+def write_sog(
+    path: Path,
+    gaussians: Gaussians,
+    frame: WorldFrame,
+    *,
+    antialiased: bool = False,
+    cameras: Sequence[Camera] = (),  # in the training frame; precision goes to what they see
+) -> int:
+    """Returns the count written. The work is done on the splats' device."""
+    device, unmoved = gaussians.means.device, WorldFrame(np.zeros(3), 1.0)
+    splats = stored_whole(path, gaussians, unmoved, Placement()).map(lambda v: v.to(device))
+    seen = Visibility.of(splats, cameras, antialiased)
+    placement = _placement(splats, frame)
+    splats = placement.to_stored(splats, frame)
+
+    logs = _signed_log(splats.means.double())
+    low, high = logs.amin(0), logs.amax(0)
+    positions = ((logs - low) / (high - low).clamp_min(1e-30) * _POSITION_STEPS).round().long()
+    others, largest = without_largest(splats.quats.cpu().numpy())
+    scales, scale_levels = fit_codebook(splats.log_scales, seen.weights[:, None])
+    texels = {
+        "means_l": positions & 255,
+        "means_u": positions >> 8,
+        "quats": torch.from_numpy(
+            np.column_stack([(others * math.sqrt(2) + 1) * 127.5, largest + _FIRST_QUAT_TAG])
+        ),
+        "scales": scale_levels,
+    }
+    meta: dict[str, Any] = {
+        "version": 2,
+        "asset": {"generator": f"splatlab {__version__}"},
+        "count": splats.rows,
+        **({"model": "antialiased"} if antialiased else {}),
+        "means": _part("means_l", "means_u", mins=low.tolist(), maxs=high.tolist()),
+        "scales": _part("scales", codebook=scales.tolist()),
+        "quats": _part("quats"),
+    }
+    dc, images = splats.sh_dc[:, 0], {}
+    if splats.sh_degree:
+        palette = fit_palette(splats.sh_rest, seen)
+        dc = dc + palette.dc_shifts
+        texels["shN_labels"] = torch.stack([palette.labels >> n & 255 for n in (0, 8, 16)], 1)
+        images["shN_centroids"] = _image(to_bytes(palette.levels.cpu()), _ENTRIES_A_ROW)
+        sizes = {"count": len(palette.levels), "bands": splats.sh_degree}
+        codebook = palette.codebook.tolist()
+        meta["shN"] = _part("shN_centroids", "shN_labels", codebook=codebook, **sizes)
+    colors, color_levels = fit_codebook(dc, seen.weights[:, None])
+    texels["sh0"] = torch.column_stack([color_levels, 255 * splats.logit_opacities.sigmoid()])
+    meta["sh0"] = _part("sh0", codebook=colors.tolist())
+
+    order, width = _morton_order(positions).cpu(), 4 * math.ceil(math.sqrt(splats.rows) / 4)
+    for name, values in texels.items():
+        images[name] = _image(to_bytes(values.cpu()[order]), width)
+    with ThreadPoolExecutor() as pool:
+        files = dict(zip(images, pool.map(_webp, images.values()), strict=True))
+    with creating(path, placement) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.webp"), content)
+        archive.writestr(zipfile.ZipInfo("meta.json"), json.dumps(meta))
+    return splats.rows
 
 
 def decode_sog(path: Path) -> Stored:
@@ -25,6 +110,52 @@ def decode_sog(path: Path) -> Stored:
         return _decode(path, path.parent)
     with zipfile.ZipFile(path) as archive:
         return _decode(path, zipfile.Path(archive))
+
+
+def _placement(gaussians: Gaussians, frame: WorldFrame) -> Placement:
+    """Positions are logarithmic about the origin, so a scene far from it, or tiny, is moved."""
+
+    def typical_step(placement: Placement) -> float:
+        means = placement.to_stored(sample, frame).means
+        logs = _signed_log(means)
+        steps = (logs.amax(0) - logs.amin(0)) / _POSITION_STEPS * (1 + means.abs())
+        return float(steps.amax(1).median()) * placement.scale * frame.scale
+
+    sample = gaussians._replace(sh_rest=gaussians.sh_rest[:, :0])
+    usual = placement_for(frame)
+    centred = Placement(tuple(frame.origin.tolist()), 0.25 / frame.scale)
+    is_too_coarse = typical_step(usual) > max(_COARSEST_STEP, 2 * typical_step(centred))
+    return centred if is_too_coarse else usual
+
+
+def _signed_log(values: Tensor) -> Tensor:
+    return values.sign() * values.abs().log1p()
+
+
+def _part(*images: str, **fields: Any) -> dict[str, Any]:
+    return {**fields, "files": [f"{name}.webp" for name in images]}
+
+
+def _morton_order(positions: Tensor) -> Tensor:
+    """Of 16-bit `positions [N, 3]`. Neighbours in space become neighbours in the images."""
+    codes = torch.zeros_like(positions)
+    for bit in range(16):
+        codes |= (positions >> bit & 1) << 3 * bit
+    return (codes[:, 0] | codes[:, 1] << 1 | codes[:, 2] << 2).argsort(stable=True)
+
+
+def _image(items: np.ndarray, items_a_row: int) -> np.ndarray:
+    """`[H, W, C]` from `[N, C]`, or from `[N, K, C]` with K pixels an item. Zeros fill it up."""
+    padding = np.zeros((-len(items) % items_a_row, *items.shape[1:]), np.uint8)
+    rows = (len(items) + len(padding)) // items_a_row
+    return np.concatenate([items, padding]).reshape(rows, -1, items.shape[-1])
+
+
+def _webp(image: np.ndarray) -> bytes:
+    """`exact` keeps the colours under an alpha of 0. `quality` and `method` only set the effort."""
+    encoded = io.BytesIO()
+    Image.fromarray(image).save(encoded, "webp", lossless=True, exact=True, quality=25, method=2)
+    return encoded.getvalue()
 
 
 def _decode(path: Path, folder: Path | zipfile.Path) -> Stored:
@@ -49,7 +180,7 @@ def _decode(path: Path, folder: Path | zipfile.Path) -> Stored:
         low, high = np.array(meta[part]["mins"]), np.array(meta[part]["maxs"])
         return low + (high - low) * levels / top
 
-    logs = values("means", (texels("means") + 256 * texels("means", 1))[:, :3], 65535)
+    logs = values("means", (texels("means") + 256 * texels("means", 1))[:, :3], _POSITION_STEPS)
     base = texels("sh0")
     colors = values("sh0", base)
     opacities = (base[:, 3] / 204) ** 2 if version == 3 else base[:, 3] / 255

@@ -1,18 +1,21 @@
 """Which way is up, and where to stand to see the whole scene."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
+from torch import Tensor
 
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.upright import find_upright, look_at
-from splatlab.splats.gaussians import Gaussians
 
 _SAMPLE, _TRIED_PLANES = 3000, 2000
 _LEVEL = 0.97  # the cosine of 14°
-_COLMAP_UP = np.array([0.0, -1.0, 0.0])  # its axes are roughly those of a typical camera
+COLMAP_UP = np.array([0.0, -1.0, 0.0])  # its axes are roughly those of a typical camera
+OVERVIEW_SLOPE = math.tan(math.radians(50 / 2))  # from the centre to a window's nearer edges
 
 
 class Bearings(NamedTuple):
@@ -23,6 +26,11 @@ class Bearings(NamedTuple):
     @property
     def distance(self) -> float:
         return float(np.linalg.norm(self.eye - self.focus))
+
+    @property
+    def levelling(self) -> np.ndarray:
+        """The smallest rotation `[3, 3]` that takes `up` to −y, where a PLY's viewers expect it."""
+        return Rotation.align_vectors(COLMAP_UP, self.up)[0].as_matrix()
 
 
 def from_cameras(
@@ -40,10 +48,10 @@ def from_cameras(
     return Bearings(up, upright.focus, upright.focus + distance * (1.3 * back + 0.15 * up))
 
 
-def from_splats(gaussians: Gaussians, origin: np.ndarray, up: np.ndarray | None = None) -> Bearings:
-    """`origin [3]` is that of the coordinates in which the splats were first given."""
-    rows = np.random.default_rng(0).permutation(gaussians.rows)[:_SAMPLE]
-    points = gaussians.means[rows].double().numpy()
+def from_splats(means: Tensor, origin: np.ndarray, up: np.ndarray | None = None) -> Bearings:
+    """From their centres `[N, 3]`, and the `origin [3]` of the coordinates they came in."""
+    rows = np.random.default_rng(0).permutation(len(means))[:_SAMPLE]
+    points = means[rows].double().numpy()
     points = points[np.isfinite(points).all(1)]
     require(len(points) > 0, "There are no usable splats to show.")
     focus = np.median(points, axis=0)
@@ -77,10 +85,10 @@ def _guess_up(points: np.ndarray, is_centred: bool) -> np.ndarray:
     ground_shares = shares * ((y > 0.7) | (is_centred & (z > _LEVEL)))
     best = ground_shares.argmax()
     if ground_shares[best] < max(0.1, 0.7 * shares.max()):  # no plane, or mostly a wall
-        return _COLMAP_UP
+        return COLMAP_UP
     if z[best] > _LEVEL:
         return np.array([0.0, 0.0, 1.0])
-    sign = np.sign(normals[best] @ _COLMAP_UP)
+    sign = np.sign(normals[best] @ COLMAP_UP)
     above, below = (np.mean(side * heights[best] > 0.15) for side in (sign, -sign))
     is_y_up = y[best] > _LEVEL and below > max(10 * above, 0.05)
     return normals[best] * (-sign if is_y_up else sign)
