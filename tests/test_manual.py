@@ -33,7 +33,7 @@ NARROWED = {"seed=0,1": "seed=0", "data.grid=1,2,3": "data.grid=2"}
 RUN_ELSEWHERE = {
     "sfm ": "tests/sfm",
     "trainer.devices=": "tests/run/test_ranks.py",
-    "+sweeps=optuna": "tests/run/test_launchers.py",
+    "+sweeps=optuna": "tests/sweep/test_launchers.py",
     "--wandb": "tests/report/test_workspace.py",
     "--lpips": "tests/run/test_results.py",
 }

@@ -1,7 +1,7 @@
 """From a composed config to a `RunConfig` that can be trained."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,13 +29,14 @@ def single_run(config: DictConfig, remedy: str = "add -m") -> RunConfig:
             out = config.out or hydra.run.dir
             config.out, hydra.run.dir = escaped(out), escaped(str(Path(out).expanduser()))
         run = checked(config)
-    warn_of_idle_settings([override.key_or_group for override in overrides], run.model.kind)
+    warn_of_idle_settings([(task_overrides(hydra), run)])
     return run
 
 
 def checked(config: DictConfig) -> RunConfig:
-    """With interpolations resolved and values in range. `equal` is settled in `config` too."""
+    """With interpolations resolved and values in range. What that settles changes `config` too."""
     run = from_hydra(config)
+    config.model.packed = run.model.packed
     if run.resume:
         check_compatible(run)
     if run.equal is None:
@@ -58,12 +59,25 @@ def resolving(config: DictConfig) -> Iterator[None]:
         current.cfg = before
 
 
-def warn_of_idle_settings(named: Iterable[str], kind: ModelKind) -> None:
-    """Those of the other model are no error, since a sweep may train both."""
-    mark, group = (NERF, "loading") if kind is ModelKind.splat else (SPLATS, "fusion")
-    others = tuple(f"{key}." for key in (*marked(RunConfig, mark), group))
-    if idle := [key for key in named if f"{key}.".startswith(others)]:
-        log.warning("model=%s does not use %s.", kind.name, ", ".join(idle))
+def warn_of_idle_settings(runs: Sequence[tuple[Sequence[str], RunConfig]]) -> None:
+    """Of runs, each with its overrides. Such settings are no error, since a sweep may mix both
+    models and both steps.
+    """
+    if {run.model.kind for _, run in runs} == {ModelKind.splat}:
+        _warn_of_unused(runs[0][0], ModelKind.splat, [*marked(RunConfig, NERF), "loading"])
+        if any("model.packed=true" in lines and not run.model.packed for lines, run in runs):
+            log.warning(
+                "model.packed=true has no effect on the fused step, which a GPU takes by default. "
+                "For gsplat's packed rasterization, add kernels=stock."
+            )
+    elif {run.model.kind for _, run in runs} == {ModelKind.nerf}:
+        _warn_of_unused(runs[0][0], ModelKind.nerf, [*marked(RunConfig, SPLATS), "fusion"])
+
+
+def _warn_of_unused(lines: Sequence[str], kind: ModelKind, unused: Sequence[str]) -> None:
+    prefixes = tuple(f"{key}." for key in unused)
+    if keys := [o.key_or_group for o in parse(lines) if f"{o.key_or_group}.".startswith(prefixes)]:
+        log.warning("model=%s does not use %s.", kind.name, ", ".join(keys))
 
 
 def _settle_equal(config: DictConfig, run: RunConfig) -> None:

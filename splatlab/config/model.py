@@ -54,7 +54,8 @@ class LearningRates:
 
 @dataclass
 class SplatConfig:
-    packed: bool = field(default=True, metadata=SPLATS)
+    # gsplat's option, which only the stock step has. None: true, if that step runs.
+    packed: bool | None = field(default=None, metadata=SPLATS)
     antialiased: bool = field(default=False, metadata=FIXED | SPLATS)
     sh_degree: int = field(default=3, metadata=FIXED | SPLATS)
     # Steps between raising the degree; 0 starts at the full one.
@@ -85,3 +86,7 @@ class SplatConfig:
         require(self.sh_degree_every >= 0, "model.sh_degree_every must not be negative.")
         require(0 <= self.ssim_weight <= 1, "model.ssim_weight must be between 0 and 1.")
         require_within(self, "model", depth_weight=NOT_NEGATIVE)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.packed is not False

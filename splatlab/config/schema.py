@@ -13,7 +13,7 @@ from splatlab.data.rays.options import RayOptions
 from splatlab.data.tiling import ExactTiling, Tiling
 from splatlab.errors import require
 from splatlab.nerf.config import NerfConfig
-from splatlab.ops.variants import KernelConfig
+from splatlab.ops.variants import KernelConfig, Preset, Step
 from splatlab.settings import FIXED, INCIDENTAL, NERF, OPTION, SPLATS, STEPS
 from splatlab.splats.strategies.base import Strategy
 from splatlab.splats.strategies.default import DefaultStrategy
@@ -172,6 +172,8 @@ class RunConfig:
     callbacks: dict[str, Any] = field(default_factory=dict)  # Lightning's, each with a `_target_`
 
     def __post_init__(self) -> None:
+        if self.model.packed and not self._pins_stock_step():
+            self.model.packed = None  # which does the same, and claims nothing of the fused step
         _require_targets("callbacks", self.callbacks)
         require(0 <= self.seed < 2**63, f"seed must be from 0 to 2⁶³ − 1, not {self.seed}.")
         for name in ("out", "resume", "repeat"):
@@ -199,6 +201,12 @@ class RunConfig:
                 "Several devices share the tiles of one update, and tiling=per_tile makes an "
                 "update of each. Use tiling=exact, or trainer.devices=1 and trainer.num_nodes=1.",
             )
+
+    def _pins_stock_step(self) -> bool:
+        kernels, on_cpu = self.kernels, self.trainer.accelerator is Accelerator.cpu
+        is_implied = on_cpu or kernels.preset is Preset.stock or kernels.pose is not None
+        is_stock = kernels.step is Step.stock if kernels.step else is_implied
+        return is_stock and self.model.kind is ModelKind.splat
 
 
 def _require_targets(key: str, nodes: dict[str, Any]) -> None:

@@ -49,6 +49,7 @@ def departures(config: Plain) -> Plain:
         with suppress(SplatlabError, TypeError):  # not importable, or a field has no default
             defaults[group] = _without(to_plain(variant_class(group, config)()), "_target_")
     usual = dict(flattened(defaults))
+    usual["model.packed"] = config["model"].get("packed") or None  # true and None train alike
     return {key: value for key, value in flattened(config) if usual.get(key, ...) != value}
 
 

@@ -67,7 +67,7 @@ class Task:
         job, own = Job.of(composed, hydra), str(hydra.sweep.subdir)
         number = int(hydra.job.num)
         with self.folders.locked():
-            path = self.folders.find(job.record) or self.folders.create(
+            path = next(iter(self.folders.find(job.record)), None) or self.folders.create(
                 job.record, number, lambda later: own if later == number else str(later)
             )
             with suppress(OSError):  # Hydra made it; it is empty if the job's folder is another

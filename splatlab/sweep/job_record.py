@@ -80,18 +80,20 @@ class JobFolders:
                     self._add(Path(parent), JobRecord.read(Path(parent)))
             yield
 
-    def find(self, record: JobRecord, uses_own_files: bool = False) -> Path | None:
-        """The folder in which this job ran before.
+    def find(
+        self, record: JobRecord, uses_own_files: bool = False, even_if_altered: bool = False
+    ) -> list[Path]:
+        """The folders in which this job ran before.
 
         A job of format 1 is also known by its command, since our recipes have changed. A user's
         own files may have changed too, so with those it must agree in every key that it had.
         """
-        earlier = [
+        found = self._known_as[record.identity] + [
             folder
             for folder in self._known_as[record.command]
             if not uses_own_files or _agrees(self.records[folder].experiment, record.experiment)
         ]
-        return next(filter(self._is_unaltered, self._known_as[record.identity] + earlier), None)
+        return [folder for folder in found if even_if_altered or self._is_unaltered(folder)]
 
     def create(self, record: JobRecord, number: int, name_of: Callable[[int], str]) -> Path:
         """The first free folder among those of this job number and later ones."""
@@ -121,6 +123,6 @@ class JobFolders:
 
 
 def _agrees(asked: dict[str, Any], config: dict[str, Any], but: tuple[str, ...] = ()) -> bool:
-    """None leaves a value to the run."""
-    values = dict(flattened(config))
+    """None leaves a value to the run. Format 1 had `model.packed` true where it now has None."""
+    values, but = dict(flattened(config)), (*but, "model.packed")
     return all(v in (None, values.get(k)) for k, v in flattened(asked) if not k.startswith(but))

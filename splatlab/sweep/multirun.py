@@ -1,7 +1,7 @@
 """`splatlab train -m`: a Hydra multirun whose jobs are checked first, and run only once."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,11 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.checks import resolving, warn_of_idle_settings
-from splatlab.config.convert import escaped, explained
+from splatlab.config.convert import escaped, explained, from_plain, to_yaml
 from splatlab.config.loader import Composer
 from splatlab.config.overrides import parse, quoted, with_text_quoted
+from splatlab.config.saved import as_saved
+from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file
 from splatlab.run.start import keep_out_of_scene
@@ -20,7 +22,7 @@ from splatlab.run_folder import SWEEP_FILE, RunFolder
 from splatlab.sweep.gpu_slots import visible_gpus
 from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job import Task
-from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
+from splatlab.sweep.job_record import FORMAT, NAME, JobFolders, JobRecord
 from splatlab.sweep.plan import Job, grid_jobs
 from splatlab.sweep.suite import with_scenes_listed
 
@@ -53,8 +55,7 @@ def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
         jobs = grid_jobs(app, combinations or [])
         swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
         gpus = _gpus_to_share(shared.hydra.launcher)
-    if len({job.config.model.kind for job in jobs}) == 1:
-        warn_of_idle_settings(list(jobs[0].record.overrides), jobs[0].config.model.kind)
+    warn_of_idle_settings([(job.overrides, job.config) for job in jobs])
     if sweep.is_relative_to(Path("multirun").absolute()):  # Hydra's default
         for scene in {job.config.data.path for job in jobs} or {shared.data.path}:
             keep_out_of_scene(scene)
@@ -63,7 +64,7 @@ def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
     with folders.locked():
         todo = _place(jobs, folders, shared.hydra)
         if combinations is None and shared.overwrite:
-            _clear_trials(folders, swept)
+            _reset_trials(folders, swept)
     app.notify("on_multirun_start")
     task = Task(folders, {path: job.config for path, job in todo}, swept, gpus)
     try:
@@ -112,34 +113,43 @@ def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[
     """The jobs that are still to run, each with its folder."""
     providers = [source.provider for source in hydra.runtime.config_sources]
     uses_own_files = any("command-line" in name or "searchpath" in name for name in providers)
-    placed = {
-        folders.find(job.record, uses_own_files)
-        or folders.create(job.record, number, job.folder_name): job
-        for number, job in enumerate(jobs)
-    }
-    _clear({path: job.record for path, job in placed.items() if job.config.overwrite})
+    placed, afresh = {}, {}
+    for number, job in enumerate(jobs):
+        earlier = folders.find(job.record, uses_own_files, even_if_altered=job.config.overwrite)
+        path = earlier[0] if earlier else folders.create(job.record, number, job.folder_name)
+        placed[path], run = job, RunFolder(path)
+        has_nothing = not run.checkpoint.exists() and not run.metrics.exists()
+        if job.config.overwrite or (has_nothing and folders.records[path].format < FORMAT):
+            afresh |= dict.fromkeys(earlier, (job.record, job.config))
+    _reset(afresh)
+    for spare in afresh.keys() - placed.keys():  # it was altered, and its job has run since
+        for file in (spare / NAME, RunFolder(spare).config):
+            file.unlink(missing_ok=True)
+
     todo = [(path, job) for path, job in placed.items() if not RunFolder(path).metrics.exists()]
-    for path, job in todo:
-        if folders.records[path].format < FORMAT and not RunFolder(path).checkpoint.exists():
-            job.record.write(path, "pending")  # it starts afresh, with today's recipe
     if len(todo) < len(jobs):
         log.info("%d of %d jobs are finished already.", len(jobs) - len(todo), len(jobs))
     # A job that broke may have taken its process or its GPU along, and may do so again.
     return sorted(todo, key=lambda pair: JobRecord.read(pair[0]).status in ("failed", "running"))
 
 
-def _clear_trials(folders: JobFolders, searched: Collection[str]) -> None:
+def _reset_trials(folders: JobFolders, searched: Collection[str]) -> None:
     """Those of an earlier search over the same keys."""
-    _clear({at: r for at, r in folders.records.items() if r.overrides.keys() >= set(searched)})
+    trials = {at: r for at, r in folders.records.items() if r.overrides.keys() >= set(searched)}
+    _reset({at: (record, from_plain(record.experiment)) for at, record in trials.items()})
 
 
-def _clear(records: dict[Path, JobRecord]) -> None:
+def _reset(jobs: Mapping[Path, tuple[JobRecord, RunConfig]]) -> None:
     """Before the first job starts, so that no old result outlasts a sweep that ends early."""
-    for path, record in records.items():
-        RunFolder(path).check_replaceable(needed=record.experiment["model"]["init_ply"])
+    for path, (_, config) in jobs.items():
+        RunFolder(path).check_replaceable(needed=config.model.init_ply)
         RunFolder(path).check_free(may_hold_run=True)
-    for path, record in records.items():
-        RunFolder(path).clear()
+    for path, (record, config) in jobs.items():
+        run = RunFolder(path)
+        if run.has_run_config():
+            run.clear()
+            # Without a config, files that `clear` has spared would make the folder a stranger's.
+            write_file(run.config, to_yaml(as_saved(config, run)))
         record.write(path, "pending")
 
 

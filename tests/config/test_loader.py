@@ -164,3 +164,18 @@ def test_a_stored_config_may_lack_later_keys():
     stored = to_plain(compose(["recipe=reference", "strategy=mcmc", "seed=3"]))
     del stored["data"]["coarse"], stored["strategy"]["growth"], stored["logger"]
     assert from_plain(stored) == compose(["recipe=reference", "strategy=mcmc", "seed=3"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "packed"),
+    [
+        ("", None),
+        ("model.packed=true", None),
+        ("model.packed=true kernels=stock kernels.step=fused", None),
+        ("model.packed=true kernels=stock", True),
+        ("model.packed=false", False),
+    ],
+)
+def test_packed_reads_true_only_on_the_step_that_has_it(overrides, packed, caplog):
+    assert compose(overrides.split()).model.packed is packed
+    assert ("has no effect" in caplog.text) == ("true" in overrides and not packed)

@@ -17,7 +17,6 @@ from splatlab.distributed import heartbeat
 from splatlab.errors import SplatlabError
 from splatlab.models.splat.model import SplatModel
 from splatlab.run.console import muted
-from tests.run.launched import first_steps
 from tests.run.ranks import free_ports, meeting_at, on_two_nodes
 from tests.run.runs import (
     EVENTFUL,
@@ -31,6 +30,7 @@ from tests.run.runs import (
     saved,
     start,
 )
+from tests.sweep.launched import first_steps
 from tests.waiting import until
 
 TILED = [*EVENTFUL, "data.grid=2", "trainer.log_every=2"]

@@ -52,7 +52,7 @@ def assemble_splats(
     corrections: Mapping[str, Correction | nn.Module] | None = None,  # the user's, by name
 ) -> SplatModel:
     parameter_losses = [loss for loss in extra_losses if not isinstance(loss, ImageLoss)]
-    kernels = kernel_config.resolve(device.type == "cuda", config.packed)
+    kernels = kernel_config.resolve(device.type == "cuda", config.is_packed)
     backend = _backend(config, kernels, parameter_losses, ranks)
     if device.type == "cuda" and (kernels.step is Step.stock or kernels.raster is Raster.gsplat):
         load_gsplat()  # fail, or build, before the first step
@@ -118,7 +118,7 @@ def _backend(
         return FusedBackend(config.antialiased, config.visible_only, parameter_losses, ranks)
     for option in ("half_sh_moments", "visible_only"):
         require(not getattr(config, option), f"model.{option} needs kernels.step=fused, on a GPU.")
-    return StockBackend(config.antialiased, config.packed, kernels.pose, parameter_losses, ranks)
+    return StockBackend(config.antialiased, config.is_packed, kernels.pose, parameter_losses, ranks)
 
 
 def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:

@@ -34,7 +34,7 @@ def build_parts(
     ranks: Ranks,
 ) -> tuple[SplatModel, TileDataModule]:
     data, on_gpu = config.data, device.type == "cuda"
-    config.kernels.resolve(on_gpu, config.model.packed)  # refuse before the scene loads
+    config.kernels.resolve(on_gpu, config.model.is_packed)  # refuse before the scene loads
     losses = instantiate_all("model.losses", config.model.losses, ImageLoss, Callable)
     corrections = instantiate_all("model.corrections", config.model.corrections, Module, Correction)
     scene = open_scene(data, device, checkpoint)

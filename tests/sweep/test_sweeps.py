@@ -17,9 +17,9 @@ from splatlab.schedule import Schedule
 from splatlab.sweep import job as sweep_job
 from splatlab.sweep import multirun, warm_up
 from tests.data.captures import noise, write_colmap
-from tests.run.launched import first_steps
 from tests.run.runs import At, arguments, assert_same_model, metrics_of, resume, run, wandb_runs
 from tests.run.test_nerf import TINY
+from tests.sweep.launched import first_steps
 
 # Those that a CPU runs, and those that it skips.
 JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (2, 0)}
@@ -189,7 +189,7 @@ def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, caps
 
     assert main([*shared, "seed=3,0,1,2"]) == 0
     assert "4 of 4 runs finished" in capsys.readouterr().out
-    assert [first_steps(sweep / job) for job in "0123"] == [[0, 2], [0, 2], [0], [0]]
+    assert [first_steps(sweep / job) for job in "0123"] == [[0, 3], [0, 2], [0], [0]]
     run(scene, tmp_path / "unbroken", "seed=1")
     assert_same_model(sweep / "0", tmp_path / "unbroken")
     with pytest.raises(SplatlabError, match=r"Name one of the runs in it: 0, 1"):

@@ -8,8 +8,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from splatlab.cli import main
-from tests.run.launched import first_steps, starts
 from tests.run.runs import arguments, assert_same_model, metrics_of, run
+from tests.sweep.launched import first_steps, starts
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def workers_find_the_tests(monkeypatch):
 
 
 def loss(name, **settings):
-    keys = {"_target_": f"tests.run.launched.{name}", **settings}
+    keys = {"_target_": f"tests.sweep.launched.{name}", **settings}
     return [f"+model.losses.probe.{key}='{value}'" for key, value in keys.items()]
 
 
@@ -38,10 +38,10 @@ def test_joblib_gives_each_worker_a_gpu_of_its_own(scene, tmp_path, monkeypatch,
 
 def test_submitit_requeues_from_the_checkpoint(scene, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    preempted = loss("Preempted", marker=tmp_path / "marker")
+    preempted = [*loss("Preempted", marker=tmp_path / "marker"), "trainer.max_steps=6"]
     shared = arguments(scene, tmp_path / "sweep", *preempted)
     assert main(["train", "-m", "hydra/launcher=submitit_local", *shared]) == 0
-    assert first_steps(tmp_path / "sweep/0") == [0, 3]
+    assert first_steps(tmp_path / "sweep/0") == [0, 3, 4]
     run(scene, tmp_path / "unbroken", *preempted)
     assert_same_model(tmp_path / "sweep/0", tmp_path / "unbroken")
 

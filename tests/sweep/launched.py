@@ -16,7 +16,10 @@ def first_steps(out):
 
 
 class Preempted:
-    """Gets Slurm's signals in its third step, unless `marker` says that it has had them."""
+    """Gets Slurm's signals in their order: SIGTERM in its third step, submitit's in its fourth.
+
+    `marker` says which it has had.
+    """
 
     def __init__(self, marker):
         self.marker, self.calls = Path(marker), 0
@@ -25,6 +28,9 @@ class Preempted:
         self.calls += 1
         if self.calls == 3 and not self.marker.exists():
             self.marker.touch()
+            signal.raise_signal(signal.SIGTERM)
+        elif self.calls == 1 and self.marker.exists() and not self.marker.read_text():
+            self.marker.write_text("warned")
             signal.raise_signal(signal.SIGUSR2)
             signal.raise_signal(signal.SIGTERM)
         return 0 * gaussians.means.sum()
