@@ -77,7 +77,7 @@ def _is_readable(override: str) -> bool:
 def _text(value: str, multirun: bool) -> str:
     if (call := _SWEEP_FUNCTION.fullmatch(value)) and not _exists(value):
         is_plain_choice = call[1] == "choice" and not _SWEEP_FUNCTION.fullmatch(call[2])
-        return f"choice({_items(call[2])})" if is_plain_choice else value
+        return _items(call[2]) if is_plain_choice else value  # `choice` would drop the quotes
     return _items(value) if multirun and value else _item(value)
 
 

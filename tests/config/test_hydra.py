@@ -1,0 +1,128 @@
+"""What a Hydra user expects of `splatlab train`."""
+
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+import splatlab
+from splatlab.cli import main
+from splatlab.config.loader import compose
+from splatlab.splats.strategies.default import DefaultStrategy
+from splatlab.sweep import job as sweep_job
+
+
+@dataclass
+class Own(DefaultStrategy):
+    own_key: int = 0
+
+
+@pytest.fixture(autouse=True)
+def own_files(tmp_path, monkeypatch):
+    files = {
+        "strategy/small": f"_target_: {__name__}.Own\nmax_gaussians: 500000",
+        "trainer/short": "max_steps: 7",
+        "experiment/mine": "# @package _global_\ndefaults: [override /strategy: mcmc]\nseed: 5",
+        "callbacks/stop": "stop: {_target_: lightning.pytorch.callbacks.EarlyStopping}",
+        "sweeps/seeds": "hydra: {sweeper: {params: {seed: '3,4'}}}",
+        "paper": "defaults: [config, _self_]\nseed: 9\ntrainer: {max_steps: 11}",
+    }
+    for name, text in files.items():
+        (tmp_path / "own" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "own" / f"{name}.yaml").write_text(text)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def printed(capsys):
+    def train(line):
+        assert main(["train", *line.split()]) == 0
+        return capsys.readouterr().out
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "value"),
+    [
+        ("strategy=small", "strategy.max_gaussians", 500_000),
+        ("strategy=small strategy.max_gaussians=9", "strategy.max_gaussians", 9),
+        ("trainer=short", "trainer.max_steps", 7),
+        ("+experiment=mine", "seed", 5),
+        ("+experiment=mine", "strategy.noise_lr", 5e5),
+        ("+callbacks=stop +callbacks.stop.patience=2", "callbacks.stop.patience", 2),
+        ("--config-name paper", "trainer.max_steps", 11),
+        (f"strategy._target_={__name__}.Own strategy.own_key=1", "strategy.own_key", 1),
+        ("~logger", "logger.backend", "csv"),
+        ("seed=3 out=runs/${seed}", "out", "runs/${seed}"),
+        ("seed=3 out=runs/${seed} --resolve", "out", "runs/3"),
+        ("out=${hydra:runtime.choices.tiling} --resolve", "out", "exact"),
+    ],
+)
+def test_what_the_user_wrote_is_the_config(line, key, value, printed):
+    config = yaml.safe_load(printed(f"-cd own data.path=x {line} --cfg job"))
+    for name in key.split("."):
+        config = config[name]
+    assert config == value
+
+
+def test_text_needs_no_quotes_and_interpolates():
+    lines = ["logger.project=ma scène", "logger.tags=[été,a b]", "hydra.run.dir=runs/${now:%Y}"]
+    config = compose(lines)
+    assert (config.logger.project, config.logger.tags) == ("ma scène", ["été", "a b"])
+    assert config.out == time.strftime("runs/%Y")
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("--cfg hydra", "sweeper:"),
+        ("--cfg job -p trainer", "# @package trainer"),
+        ("--info", "Config search path"),
+        ("--info defaults-tree data.grid=2 tiling=per_tile", "tiling: per_tile"),
+    ],
+)
+def test_hydras_flags_print(line, text, printed):
+    assert text in printed(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "jobs"),
+    [
+        ("-m data.path=choice(é,B)", [("é", 0), ("B", 0)]),
+        ("-m seed=range(1,3)", [(None, 1), (None, 2)]),
+        ("hydra.mode=MULTIRUN seed=1,2", [(None, 1), (None, 2)]),
+        ("-m -cd own +sweeps=seeds", [(None, 3), (None, 4)]),
+        ("-m -cd own +experiment=glob(m*)", [(None, 5)]),
+    ],
+)
+def test_the_sweep_grammar(line, jobs, printed, monkeypatch):
+    monkeypatch.setattr(sweep_job, "train", (started := []).append)
+    printed(line)
+    assert [(job.data.path, job.seed) for job in started] == jobs
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("splatlab tr", "train"),
+        ("splatlab train tiling=p", "tiling=per_tile"),
+        ("splatlab train data.gr", "data.grid="),
+        ("splatlab train strategy=mcmc strategy.noise", "strategy.noise_lr="),
+        ("splatlab train data.path=./ow", "data.path=./own"),
+    ],
+)
+def test_completion(typed, offered, monkeypatch, capsys):
+    monkeypatch.setenv("COMP_LINE", typed)
+    assert main(["-sc", "query=bash"]) == 0
+    assert capsys.readouterr().out.split() == [offered]
+
+
+def test_one_file_uses_hydras_internals():
+    package = Path(splatlab.__file__).parent
+    imports = re.compile(r"(from|import) hydra\._internal")
+    users = [file.name for file in package.rglob("*.py") if imports.search(file.read_text())]
+    assert users == ["hydra_app.py"]
