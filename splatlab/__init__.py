@@ -1,10 +1,10 @@
 """Train 3D Gaussian splats in tiles. The names here are public, and load when first used."""
 
 import importlib
-import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from splatlab.api import Result, load, save, train
     from splatlab.config.loader import compose
     from splatlab.corrections.base import Correction
     from splatlab.data.array_scene import write_scene
@@ -29,6 +29,7 @@ __all__ = [
     "ImageLoss",
     "NerfModule",
     "Rendering",
+    "Result",
     "SplatModule",
     "SplatState",
     "SplatlabError",
@@ -38,11 +39,12 @@ __all__ = [
     "Target",
     "TileDataModule",
     "compose",
+    "load",
     "rasterize",
+    "save",
+    "train",
     "write_scene",
 ]
-
-IMPORTED_AT = time.monotonic()  # for a command, the start of its process
 
 _MODULES = {
     "Camera": "geometry.camera",
@@ -51,6 +53,7 @@ _MODULES = {
     "ImageLoss": "losses",
     "NerfModule": "models.nerf.module",
     "Rendering": "ops.screen",
+    "Result": "api",
     "SplatModule": "models.splat.module",
     "SplatState": "splats.state",
     "SplatlabError": "errors",
@@ -60,7 +63,10 @@ _MODULES = {
     "Target": "losses",
     "TileDataModule": "models.splat.data_module",
     "compose": "config.loader",
+    "load": "api",
     "rasterize": "splats.rasterize",
+    "save": "api",
+    "train": "api",
     "write_scene": "data.array_scene",
 }
 

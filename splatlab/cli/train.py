@@ -3,6 +3,7 @@
 import argparse
 import logging
 import shlex
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,6 +66,7 @@ def register(commands: Commands) -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    started = time.monotonic()  # before the imports, which `total_seconds` includes
     from splatlab.config.loader import composing
     from splatlab.config.overrides import with_text_quoted
     from splatlab.sweep import hydra_app
@@ -86,10 +88,10 @@ def _train(arguments: argparse.Namespace) -> None:
         elif arguments.multirun:
             _sweep(composer, lines)
         else:
-            _run(composer, lines)
+            _run(composer, lines, started)
 
 
-def _run(composer: "Composer", lines: list[str]) -> None:
+def _run(composer: "Composer", lines: list[str], started: float) -> None:
     from hydra.types import RunMode
 
     from splatlab.config.checks import single_run
@@ -105,7 +107,7 @@ def _run(composer: "Composer", lines: list[str]) -> None:
         keep_out_of_scene(config.data.path)
     from splatlab.run.train import train  # Lightning takes seconds to import: check first
 
-    return HydraApp(composer, composed).run(lambda _: train(config))
+    return HydraApp(composer, composed).run(lambda _: train(config, started=started))
 
 
 def _for_this_node(lines: list[str]) -> list[str]:

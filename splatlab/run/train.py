@@ -61,7 +61,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     *,
     started: float | None = None,  # the `time.monotonic()` from which `total_seconds` counts
-    on_finish: Callable[["Run"], None] | None = None,  # called while the model still exists
+    on_finish: Callable[[RunModule], None] = lambda module: None,  # before its memory is freed
 ) -> Metrics:
     """Train, and return what `metrics.json` holds.
 
@@ -73,13 +73,12 @@ def train(
         """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
         run = Run(config, process, gaussians, callbacks, started)
         metrics = process.lead(run.module, run.train)
-        if on_finish:
-            on_finish(run)
+        on_finish(run.module)
         return metrics
 
     with joined(config.trainer) as process, fresh_gpu(process.device):
         try:
-            return lead(process) if process.ranks.rank == 0 else _follow(process)
+            return lead(process) if process.ranks.rank == 0 else _follow(process, on_finish)
         except torch.OutOfMemoryError as error:
             raise SplatlabError(MODULES[config.model.kind].out_of_memory_advice) from error
         finally:
@@ -338,7 +337,7 @@ class Run:
             )
 
 
-def _follow(process: Process) -> Metrics:
+def _follow(process: Process, on_finish: Callable[[RunModule], None]) -> Metrics:
     """Any rank but the first takes its steps in silence, and reads nothing of the run's folder."""
     with muted():
         checkpoint = Checkpoint.from_plain(process.receive())
@@ -352,7 +351,9 @@ def _follow(process: Process) -> Metrics:
         with stop.listening():
             _fit(module, strategy=process.strategy, callbacks=[lockstep], log_every_n_steps=0)
             lockstep.finish()
-            return process.outcome()
+            metrics = process.outcome()
+        on_finish(module)
+        return metrics
 
 
 class _Trainer(Trainer):

@@ -26,6 +26,7 @@ from splatlab.data.tiles import View
 from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.frame import WorldFrame
 from splatlab.metrics import EvaluatedView, FrameScores
 from splatlab.run_folder import SavedRun
 from splatlab.schedule import Schedule
@@ -206,6 +207,14 @@ class RunModule(LightningModule, ABC):
     def summary(self) -> dict[str, Any]:
         """For `metrics.json`."""
 
+    def gaussians(self) -> Gaussians | None:
+        """The splats themselves, in the training frame, if the model has any."""
+        return None
+
+    def frames(self) -> Sequence[WorldFrame]:
+        """For each photo, the map from its scene's coordinates to the training frame."""
+        return [self.model.scene.frame] * len(self.model.scene.photos)
+
     def fitted_camera(self, view: View) -> Camera | None:
         """The held-out pose fitted to its photo, if the model can."""
         return None
@@ -238,6 +247,10 @@ class RunModule(LightningModule, ABC):
             isinstance(trainer.strategy, SingleDeviceStrategy),
             "Lightning's strategies cannot share splatlab's step. Use Trainer(devices=1), or "
             "splatlab.train with trainer.devices=.",
+        )
+        require(
+            trainer.datamodule is self.data,  # type: ignore[attr-defined]
+            "Pass the module's own data module, as in trainer.fit(module, module.data).",
         )
         require(trainer.precision == "32-true", "splatlab needs Trainer(precision='32-true').")
         last = self.model.schedule.max_steps

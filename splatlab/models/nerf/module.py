@@ -16,6 +16,7 @@ from splatlab.data.tiles import View
 from splatlab.distributed.ranks import Ranks
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.frame import WorldFrame
 from splatlab.metrics import EvaluatedView
 from splatlab.models.nerf.build import build_model, open_scenes
 from splatlab.models.nerf.data_module import RayDataModule
@@ -106,6 +107,9 @@ class NerfModule(RunModule):
         poses, photos = self.model.poses.cam_to_world().detach(), self.model.photos
         parts = zip(photos.scenes, photos.photos_of_scene, strict=True)
         return [c for s, ids in parts for c in refined_cameras(s, poses[ids.start : ids.stop])]
+
+    def frames(self) -> list[WorldFrame]:
+        return [scene.frame for scene in self.model.photos.scenes for _ in scene.photos]
 
     def settings(self) -> dict[str, str]:
         rays = self.data.rays

@@ -110,6 +110,9 @@ class SplatModule(RunModule):
             return None
         return refined_cameras(self.model.scene, self.model.refiner.cam_to_world())
 
+    def gaussians(self) -> Gaussians:
+        return self.model.state.params
+
     def settings(self) -> dict[str, str]:
         grid = self.data.grid
         return {"grid": f"{grid}×{grid} tiles" + (", auto" if self.auto_grid else "")}
