@@ -67,7 +67,7 @@ def train(
 
     On several devices, only the first rank's arguments count, and only it runs the callbacks.
     """
-    started = started or time.monotonic()
+    started = time.monotonic() if started is None else started
 
     def lead(process: Process) -> Metrics:
         """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""

@@ -119,7 +119,7 @@ def wandb_run(file):
         kind = record.WhichOneof("record_type")
         if kind == "run":
             result |= {"id": record.run.run_id, "name": record.run.display_name}
-            result["group"] = record.run.run_group
+            result |= {"group": record.run.run_group, "resume": record.run.resume}
         elif kind in ("config", "summary"):
             result[kind] |= values(getattr(record, kind).update)
         elif kind == "history":

@@ -106,6 +106,7 @@ def test_a_resumed_run_keeps_its_wandb_id(scene, tmp_path):
     resume(tmp_path)
     first, second = wandb_runs(tmp_path)
     assert first["id"] == second["id"]
+    assert second["resume"]  # or `wandb sync` would start again at step 0
     assert (first["exit_code"], second["exit_code"]) == (1, 0)
 
 

@@ -40,9 +40,10 @@ _COMPRESSED_TYPES = {"chunk": "<f4", "vertex": "<u4", "sh": "u1"}
 
 
 def write_ply(
-    path: Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
+    path: str | Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
 ) -> int:
     """Returns the count written."""
+    path = Path(path)
     placement, bases, count = placement_for(frame), gaussians.sh_rest.shape[1], 0
     with creating(path, placement) as file:
         file.write(_header(0, bases, antialiased))

@@ -29,9 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def write_splat(
-    path: Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
+    path: str | Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
 ) -> int:
     """Returns the count written. The most visible come first, as viewers draw while they load."""
+    path = Path(path)
     if antialiased:
         log.warning("%s cannot record antialiasing: turn it on in the viewer.", path)
     placement = placement_for(frame)

@@ -48,9 +48,10 @@ log = logging.getLogger(__name__)
 
 
 def write_spz(
-    path: Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
+    path: str | Path, gaussians: Gaussians, frame: WorldFrame, *, antialiased: bool = False
 ) -> int:
     """Returns the count written."""
+    path = Path(path)
     placement = _placement(frame)
     reach = _REACH / (frame.scale * placement.scale)
     means, attributes, too_far = [], [], 0
