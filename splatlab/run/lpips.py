@@ -24,30 +24,32 @@ _LEAST_SIDE = 32  # below this, the backbones pool an image down to nothing
 class Lpips:
     def __init__(self, net: str, device: torch.device, download: bool = False) -> None:
         """`net` is "alex" or "vgg". Its weights are fetched only with `download`."""
+        require(net in _WEIGHTS, f"LPIPS's network is alex or vgg, not {net}.")
         self.net = net
         self._features, compared = backbone(net)
         _load_weights(self._features, net, download)
         self._features.to(device)
-        heads = resources.files("torchmetrics.functional.image") / "lpips_models" / f"{net}.pth"
+        heads = resources.files("torchmetrics") / "functional/image/lpips_models" / f"{net}.pth"
         with heads.open("rb") as file:
             saved = torch.load(file, map_location=device, weights_only=True)
+        self._shift, self._scale = (torch.tensor(x, device=device) for x in (_SHIFT, _SCALE))
         self._heads = {layer: saved[f"lin{n}.model.1.weight"] for n, layer in enumerate(compared)}
 
     @torch.no_grad()
-    def __call__(self, rendered: Tensor, photo: Tensor) -> float:
+    def __call__(self, rendered: Tensor, photo: Tensor) -> Tensor:
         """For two images `[H, W, 3]` on its device. The network was trained on values in ±1."""
         side = min(photo.shape[:2])
         require(side >= _LEAST_SIDE, f"LPIPS needs photos of {_LEAST_SIDE} px a side, not {side}.")
         try:
             pair = torch.stack([rendered, photo]).float()
-            pair = ((pair - pair.new_tensor(_SHIFT)) / pair.new_tensor(_SCALE)).permute(0, 3, 1, 2)
+            pair = ((pair - self._shift) / self._scale).permute(0, 3, 1, 2)
             distance = pair.new_zeros(())
             for index, layer in enumerate(self._features):
                 pair = layer(pair)
                 if index in self._heads:
                     unit = pair / (pair.norm(dim=1, keepdim=True) + 1e-10)
                     distance += F.conv2d((unit[0] - unit[1]).square(), self._heads[index]).mean()
-            return float(distance)
+            return distance
         except torch.OutOfMemoryError as error:
             raise SplatlabError(
                 "LPIPS takes whole frames, and these do not fit the GPU. "

@@ -28,6 +28,7 @@ from splatlab.files import write_file, write_json
 from splatlab.models.nerf.module import NerfModule
 from splatlab.models.splat.module import SplatModule
 from splatlab.run.console import muted
+from splatlab.run.final_scores import FinalScores, with_protocols_photos
 from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
 from splatlab.run.provenance import record_start
 from splatlab.run.ranks import Lockstep, Process, joined
@@ -68,6 +69,7 @@ def train(
     On several devices, only the first rank's arguments count, and only it runs the callbacks.
     """
     started = time.monotonic() if started is None else started
+    config = with_protocols_photos(config)
 
     def lead(process: Process) -> Metrics:
         """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
@@ -101,6 +103,7 @@ class Run:
         self._start, checkpoint = find_start(config)
         self._callback_states = checkpoint.callbacks if checkpoint else {}
         require_logger(config.logger.backend)
+        self._final = FinalScores.of(config, process.device)
         named = instantiate_all("callbacks", config.callbacks, Callback)
         self._callbacks = [*named.values(), *callbacks]
 
@@ -231,12 +234,12 @@ class Run:
                 if save and config.model.kind is ModelKind.splat:
                     arguments = (folder.splats, last.gaussians, last.frame)
                     ply = pool.submit(write_ply, *arguments, antialiased=config.model.antialiased)
-                report = score_views(
+                report = self._final.held_out(
                     module,
                     renders=folder.renders if save else None,
                     previews=self._previews,
                     seams=folder.seams,
-                    color_corrected=config.trainer.color_corrected_scores,
+                    worst=folder.seams / "worst.jpg",
                 )
                 if ply:
                     ply.result()
@@ -249,9 +252,11 @@ class Run:
         if self._stop.signal is not None:
             raise self._stopped(is_saved=save)
 
+        closing = self._final.closing_metrics(module, report, folder.splats)
         module.meters.sample_memory()
         metrics = {
             **report.mean,
+            **closing,
             **({"scenes": report.scenes} if report.scenes else {}),
             "steps": model.steps_done,
             "total_seconds": time.monotonic() - self._started,

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -74,14 +73,7 @@ class Picture:
 
 
 def preview(view: EvaluatedView) -> np.ndarray:
-    return Picture(tiled(view)).preview()
-
-
-def tiled(view: Any, mask: Tensor | None = None) -> EvaluatedView:
-    """For a model that still gives whole frames."""
-    if isinstance(view, EvaluatedView):
-        return view
-    return EvaluatedView.untiled(view.photo_id, view.rendered, view.photo, mask)
+    return Picture(view).preview()
 
 
 def render_path(folder: Path, photo_name: str) -> Path:

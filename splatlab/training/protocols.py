@@ -13,10 +13,10 @@ from splatlab.geometry.camera import Box
 from splatlab.metrics import EvaluatedView, FrameScores, Layer, RenderedTile
 from splatlab.ops.ssim import RADIUS
 
-# Both other protocols take these Mip-NeRF 360 scenes from the dataset's `images_N`.
-_MIPNERF360_DOWNSCALE = {
-    **dict.fromkeys(["bicycle", "flowers", "garden", "stump", "treehill"], 4),
-    **dict.fromkeys(["bonsai", "counter", "kitchen", "room"], 2),
+# Both other protocols take the Mip-NeRF 360 scenes from the dataset's own reduced copies.
+_MIPNERF360_FOLDERS = {
+    **dict.fromkeys(["bicycle", "flowers", "garden", "stump", "treehill"], "images_4"),
+    **dict.fromkeys(["bonsai", "counter", "kitchen", "room"], "images_2"),
 }
 _TEST_EVERY = 8
 
@@ -36,27 +36,36 @@ class ScoreProtocol:
     rounding: float | None = None  # images become floor(255 x + this) / 255; None keeps floats
     counts_masked: bool = False  # masked pixels are black in both images, instead of left out
     lpips_low: float = -1.0  # LPIPS's network gets black as this, and white as 1
+    lpips_net: str | None = None  # the only one that it uses
     sets_photos: bool = False  # it prescribes the split, and the sizes of Mip-NeRF 360's photos
     widest: int | None = None  # it shrinks wider photos to this
 
-    def downscale(self, path: str | None) -> int | None:
-        """The `data.downscale` that it prescribes for the scene in this folder."""
+    def photo_folder(self, path: str | None) -> str | None:
+        """The folder that it takes photos from, if it names one for the scene at `path`."""
         if path is None or not self.sets_photos:
             return None
-        return _MIPNERF360_DOWNSCALE.get(Path(path).expanduser().absolute().name.lower())
+        return _MIPNERF360_FOLDERS.get(Path(path).expanduser().absolute().name.lower())
 
     def departures(self, options: SceneOptions, scene: Scene) -> list[str]:
-        """Where the scored photos are not those that it prescribes."""
-        found = []
-        if (wanted := self.downscale(options.path)) not in (None, options.downscale):
-            found.append(f"it takes this scene at data.downscale={wanted}")
-        if self.widest and max(photo.camera.width for photo in scene.photos) > self.widest:
-            found.append(f"it shrinks photos to {self.widest} px in width")
-        if self.sets_photos and (options.test_every != _TEST_EVERY or options.val_every):
-            found.append(f"it holds out every {_TEST_EVERY}th photo, or the scene's own test set")
+        """What it would do to the photos, where that is not what was done."""
+        if not self.sets_photos:
+            return []
+        found, photos = [], [scene.photos[i] for i in scene.test_ids]
+        folder = self.photo_folder(options.path)
+        if folder and any(photo.source.color.path.parent.name != folder for photo in photos):
+            found.append(f"takes Mip-NeRF 360's scene of this name from {folder}")
+        elif options.downscale not in (None, 1) and not folder:
+            found.append("does not apply data.downscale")
+        if self.widest and any(photo.camera.width > self.widest for photo in photos):
+            found.append(f"shrinks photos to a width of {self.widest} px")
+        if any(photo.source.lens.distorts for photo in photos):
+            found.append("does not undistort photos")
+        if options.test_every != _TEST_EVERY or options.val_every:
+            found.append(f"scores every {_TEST_EVERY}th photo, or the scene's own test photos")
         return found
 
-    def psnr_and_ssim(self, view: EvaluatedView, layer: Layer) -> dict[str, float | None]:
+    def sums(self, view: EvaluatedView, layer: Layer) -> tuple[FrameScores, FrameScores]:
+        """Those for the PSNR, and those for the SSIM."""
         whole, inside = FrameScores(view.fused), FrameScores(view.fused)
         whole_windows = view.frame.grown(-RADIUS, within=view.frame)
         for tile in view.tiles():
@@ -69,8 +78,7 @@ class ScoreProtocol:
             if self.border is Border.left_out:
                 own = tile.own.grown(0, within=whole_windows).relative_to(tile.box)
                 inside.add(image, photo, mask, own)
-        windows = inside if self.border is Border.left_out else whole
-        return {"psnr": whole.psnr, "ssim": windows.ssim}
+        return whole, inside if self.border is Border.left_out else whole
 
     def for_lpips(self, tile: RenderedTile, image: Tensor) -> Tensor:
         """One of the tile's images `[H, W, 3]`, in the range that the network is fed."""
@@ -89,6 +97,7 @@ _3DGS = ScoreProtocol(
     rounding=0.5,
     counts_masked=True,
     lpips_low=0,
+    lpips_net="vgg",
     sets_photos=True,
     widest=1600,
 )

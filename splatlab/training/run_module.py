@@ -62,6 +62,8 @@ class Data(Protocol):
     first_step: int
     grid: int  # tiles a side
 
+    def whole_view(self, photo_id: int) -> View: ...
+
     def val_dataloader(self) -> Iterable[View]: ...
 
 
@@ -218,10 +220,6 @@ class RunModule(LightningModule, ABC):
     def fitted_camera(self, view: View) -> Camera | None:
         """The held-out pose fitted to its photo, if the model can."""
         return None
-
-    def diagnose(self, held_out: Mapping[str, float | None]) -> list[str]:
-        """What seems to limit the held-out scores, and what to try."""
-        return []
 
     def photos_by_scene(self) -> Mapping[str, Sequence[int]]:
         """Photo ids by scene name, if `model.scene` joins several."""

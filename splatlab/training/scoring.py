@@ -16,8 +16,9 @@ from torch import Tensor
 from splatlab.bilagrid.color import ColorWarp
 from splatlab.data.parallel import photo_threads
 from splatlab.data.tiles import View
-from splatlab.metrics import EvaluatedView, FrameScores, Layer, corrected, plain
-from splatlab.training.pictures import Picture, render_path, tiled
+from splatlab.geometry.camera import Camera
+from splatlab.metrics import EvaluatedView, Layer, corrected, plain
+from splatlab.training.pictures import Picture, render_path
 from splatlab.training.protocols import SPLATLAB, ScoreProtocol
 from splatlab.training.run_module import RunModule
 
@@ -25,7 +26,8 @@ LENS, ALIGNED, FITTED, CORRECTED = "_lens", "_pose_aligned", "_pose_fitted", "_c
 _PIXELS_IN_FLIGHT = 100_000_000  # of pictures that wait to be written, at some 25 bytes each
 
 Scores = dict[str, float | None]  # None where there is nothing to score
-Distance = Callable[[Tensor, Tensor], float]  # between two images [H, W, 3]
+Readings = dict[str, Callable[[], float | None]]  # calling one waits for the device
+Distance = Callable[[Tensor, Tensor], Tensor]  # between two images [H, W, 3]
 Job = Callable[[], None]
 
 
@@ -48,40 +50,53 @@ class Scorer:
     fits_colors: bool = False
 
     def __call__(self, view: EvaluatedView) -> Scores:
+        return read(self.start(view))
+
+    def at_pose(self, view: EvaluatedView, layer: Layer, label: str) -> Scores:
+        """Of a view from another camera than the given one."""
+        return read(self.start_at_pose(view, layer, label))
+
+    def start(self, view: EvaluatedView) -> Readings:
+        """The scores stay on the device until they are `read`, so the next view need not wait."""
         raw = self._measure(view, plain)
         lens = self._measure(view, corrected) if view.is_corrected else raw
         return raw | _labelled(lens, LENS) | self._color_corrected(view)
 
-    def at_pose(self, view: EvaluatedView, layer: Layer, label: str) -> Scores:
-        """Of a view from another camera than the given one."""
+    def start_at_pose(self, view: EvaluatedView, layer: Layer, label: str) -> Readings:
         return _labelled(self._measure(view, layer), label) | self._color_corrected(view, label)
 
     def means(self, views: Collection[Scores]) -> Scores:
         """Without views, there are still the keys that every run has."""
+        names = ["psnr", "ssim", *(["lpips"] if self.lpips else [])]
         labels = ["", LENS, *([CORRECTED] if self.fits_colors else [])]
-        usual = [name + label for label in labels for name in self._names]
+        usual = [name + label for label in labels for name in names]
         return {key: _mean(views, key) for key in next(iter(views), usual)}
 
-    @property
-    def _names(self) -> list[str]:
-        return ["psnr", "ssim", *(["lpips"] if self.lpips else [])]
-
-    def _color_corrected(self, view: EvaluatedView, label: str = "") -> Scores:
+    def _color_corrected(self, view: EvaluatedView, label: str = "") -> Readings:
         if not self.fits_colors:
             return {}
         return _labelled(self._measure(view, color_fitted(view, self.device)), label + CORRECTED)
 
-    def _measure(self, view: EvaluatedView, layer: Layer) -> Scores:
+    def _measure(self, view: EvaluatedView, layer: Layer) -> Readings:
         protocol = self.protocol
-        if not view.scores.pixels:
-            return dict.fromkeys(self._names)
-        is_known = protocol is SPLATLAB and layer is plain
-        scores = _named(view.scores) if is_known else protocol.psnr_and_ssim(view, layer)
+        if protocol is SPLATLAB and layer is plain:
+            errors = windows = view.scores
+        else:
+            errors, windows = protocol.sums(view, layer)
+        readings: Readings = {"psnr": lambda: errors.psnr, "ssim": lambda: windows.ssim}
         if self.lpips:
             image = view.stitched(lambda tile: protocol.for_lpips(tile, layer(tile)))
             photo = view.stitched(lambda tile: protocol.for_lpips(tile, tile.photo))
-            scores["lpips"] = self.lpips(image, photo)
-        return scores
+            readings["lpips"] = self.lpips(image, photo).item
+        return readings
+
+
+def unless_masked(readings: Readings, view: View) -> Readings:
+    return readings if view.counts.pixels else dict.fromkeys(readings, lambda: None)
+
+
+def read(readings: Readings) -> Scores:
+    return {key: reading() for key, reading in readings.items()}
 
 
 def score_views(
@@ -98,57 +113,51 @@ def score_views(
 ) -> Report:
     """The device renders and scores one view while threads write the pictures of earlier ones."""
     scene = module.model.scene
-    fits_colors = color_corrected or (
-        corrections and (module.corrects_colors or getattr(module.model, "corrects_colors", False))
-    )
+    fits_colors = color_corrected or (corrections and module.corrects_colors)
     scorer = Scorer(module.model.device, protocol, lpips, fits_colors)
     aligned = module.refined_cameras() if corrections else None
     fits_poses = bool(aligned) if pose_fitted is None else pose_fitted
-    fitted_camera = getattr(module.model, "fitted_camera", lambda _: None)
-    views: dict[str, Scores] = {}
     shown: dict[str, np.ndarray] = {}
+    best_cameras: dict[str, tuple[int, Camera]] = {}
 
-    def evaluate(view: View) -> EvaluatedView:
-        return tiled(module.evaluate(view), view.pixels.mask)
-
-    def score_as_given(view: View, name: str, later: Callable[[Job], None]) -> Scores:
-        result = evaluate(view)
-        if renders or len(shown) < previews or (seams and not views):
+    def score_as_given(view: View, name: str, later: Callable[[Job], None]) -> Readings:
+        result, is_first = module.evaluate(view), not best_cameras
+        if renders or len(shown) < previews or (seams and is_first):
             picture = Picture(result)
             if renders:
                 later(partial(picture.write, render_path(renders, name)))
-            if seams and not views:
+            if seams and is_first:
                 later(partial(picture.write_seams, seams, view.pixels.mask, view.grid))
             if len(shown) < previews:
                 shown[name] = picture.preview()
-        return scorer(result)
+        return scorer.start(result)
 
-    lowest: tuple[float, str, View] | None = None
+    pending = {}
     with _writers(max(photo.camera.frame.area for photo in scene.photos)) as later:
         for view in module.data.val_dataloader():
             name = scene.photos[view.photo_id].name
-            scores = views[name] = score_as_given(view, name, later)
+            readings = score_as_given(view, name, later)
             if aligned:
                 view = replace(view, camera=aligned[view.photo_id])
-                scores |= scorer.at_pose(evaluate(view), plain, ALIGNED)
-            if fits_poses and (camera := fitted_camera(view)):
+                readings |= scorer.start_at_pose(module.evaluate(view), plain, ALIGNED)
+            if fits_poses and (camera := module.fitted_camera(view)):
                 view = replace(view, camera=camera)
-                scores |= scorer.at_pose(evaluate(view), corrected, FITTED)
-            if (psnr := best_psnr(scores)) is not None and (lowest is None or psnr < lowest[0]):
-                lowest = (psnr, name, view)
+                readings |= scorer.start_at_pose(module.evaluate(view), corrected, FITTED)
+            pending[name] = unless_masked(readings, view)
+            best_cameras[name] = view.photo_id, view.camera
+        views = {name: read(readings) for name, readings in pending.items()}
+        psnrs = {name: psnr for name in views if (psnr := best_psnr(views[name])) is not None}
+        lowest = min(psnrs, key=psnrs.__getitem__, default=None)
         if worst and lowest:
-            later(partial(Picture(evaluate(lowest[2])).write_preview, worst))
+            photo_id, camera = best_cameras[lowest]
+            view = replace(module.data.whole_view(photo_id), camera=camera)
+            later(partial(Picture(module.evaluate(view)).write_preview, worst))
 
     scenes = {
         title: scorer.means([views[scene.photos[i].name] for i in scene.test_ids if i in ids])
         for title, ids in module.photos_by_scene().items()
     }
-    return Report(views, scorer.means(views.values()), shown, scenes, lowest[1] if lowest else None)
-
-
-def raw_means(frames: Iterable[FrameScores]) -> Scores:
-    views = [_named(frame) for frame in frames if frame.pixels]
-    return {name: _mean(views, name) for name in ("psnr", "ssim")}
+    return Report(views, scorer.means(views.values()), shown, scenes, lowest)
 
 
 def best_psnr(scores: Scores) -> float | None:
@@ -189,12 +198,8 @@ def _writers(frame_pixels: int) -> Iterator[Callable[[Job], None]]:
             future.result()
 
 
-def _labelled(scores: Scores, label: str) -> Scores:
-    return {name + label: value for name, value in scores.items()}
-
-
-def _named(frame: FrameScores) -> Scores:
-    return {"psnr": frame.psnr, "ssim": frame.ssim}
+def _labelled(readings: Readings, label: str) -> Readings:
+    return {name + label: reading for name, reading in readings.items()}
 
 
 def _mean(views: Iterable[Mapping[str, float | None]], name: str) -> float | None:

@@ -58,7 +58,7 @@ def without_nohup():
 
 def assert_same_run(out, unbroken):
     assert_same_model(out, unbroken)
-    timeless = {"train_seconds": 0, "total_seconds": 0}
+    timeless = {"train_seconds": 0, "total_seconds": 0, "fps": 0}
     assert metrics_of(out) | timeless == metrics_of(unbroken) | timeless
     assert history(out, "val/psnr") == history(unbroken, "val/psnr")
     assert not list(out.rglob(".partial-*"))

@@ -53,6 +53,7 @@ def test_the_demo_trains_into_a_dated_folder(empty_cwd, capfd):
     assert files_in(out) - {".lock", ".splatlab-files"} == {
         *("config.yaml", "metrics.json", "metrics.csv", "splats.ply", "checkpoints/last.ckpt"),
         *("renders/0000.png", "renders/0008.png", "seams/2.png", "seams/3.png", "provenance.json"),
+        "seams/worst.jpg",
     }
     metrics = metrics_of(out)
     assert metrics["psnr"] > metrics["initial_psnr"] > 0
@@ -133,7 +134,7 @@ def test_a_benchmark_brings_its_own_splats_and_callbacks(scene, tmp_path):
     assert seen == [33] == [metrics["num_gaussians"]]
     assert files_in(tmp_path) - {".lock", ".splatlab-files"} == {
         *("config.yaml", "metrics.json", "metrics.csv", "provenance.json"),
-        *("seams/2.png", "seams/3.png"),
+        *("seams/2.png", "seams/3.png", "seams/worst.jpg"),
     }
 
 
@@ -169,7 +170,7 @@ def test_train_seconds_counts_the_steps_alone(scene, tmp_path, monkeypatch):
         monkeypatch.setattr(owner, name, taking(seconds, getattr(owner, name)))
     often = ["trainer.val_check_interval=2", "trainer.checkpoint_every=1"]
     metrics = run(scene, tmp_path, *often, callbacks=[At(3, compile_kernel)])
-    assert clock[0] == 4 + 200 + 4000 + 10_000
+    assert clock[0] == 4 + 300 + 4000 + 10_000  # the worst view is rendered once more
     assert metrics["train_seconds"] == pytest.approx(4)
     resumed = train(compose([f"resume={tmp_path}", "trainer.max_steps=7"]))
     assert resumed["train_seconds"] == pytest.approx(7)

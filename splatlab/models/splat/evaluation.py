@@ -1,9 +1,10 @@
 """Rendering a view for its scores, a tile at a time."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Self, cast
 
 import torch
@@ -19,7 +20,8 @@ from splatlab.ops.screen import Channels, Rendering
 from splatlab.ops.variants import Op
 from splatlab.splats.renderer import SplatRenderer
 
-_TIMED_SECONDS = 1.0  # on a CPU, a few frames must do
+_TIMED_SECONDS = 0.5  # on a CPU, a few frames must do
+_TIMED_GPU_FRAMES = 50
 
 Correct = Callable[[Rendering, Box], Rendering]  # of a tile that shows this box of the view
 
@@ -67,10 +69,11 @@ class SplatEvaluator:
         )
 
     @torch.no_grad()
-    def frames_per_second(self, cameras: Iterable[Camera], grid: int) -> float | None:
+    def frames_per_second(self, cameras: Sequence[Camera], grid: int) -> float | None:
         """Of projection and rasterization, a frame at a time. The frames stay on the device."""
+        least = _TIMED_GPU_FRAMES if self.renderer.gaussians.means.is_cuda else 0
         frames, start = 0, time.monotonic()
-        for camera in cameras:
+        for camera in islice(cycle(cameras), max(len(cameras), least)):
             splats = self._project(camera)
             boxes = grid_boxes(camera, min(grid, largest_grid(camera)))
             for render in self.renderer.rasterizer(splats, boxes, Channels()):

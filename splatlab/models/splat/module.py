@@ -113,6 +113,9 @@ class SplatModule(RunModule):
     def gaussians(self) -> Gaussians:
         return self.model.state.params
 
+    def fitted_camera(self, view: View) -> Camera:
+        return self._within_memory(lambda views: self.model.fitted_camera(views[0]), [view])
+
     def settings(self) -> dict[str, str]:
         grid = self.data.grid
         return {"grid": f"{grid}×{grid} tiles" + (", auto" if self.auto_grid else "")}

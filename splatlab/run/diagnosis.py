@@ -1,0 +1,133 @@
+"""What the end of a run should tell: photos that fit badly, and a wide gap to the held-out ones."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from splatlab.data.messages import counted, listing
+from splatlab.data.tiles import View
+from splatlab.metrics import corrected
+from splatlab.models.splat.module import SplatModule
+from splatlab.training.prefetch import Prefetcher
+from splatlab.training.scoring import CORRECTED, FITTED, LENS, Report, color_fitted, score_views
+
+_LEAST_EPOCHS = 5  # a shorter run fits nothing well, and rendering every photo would slow it
+_OUTLIER_DB, _OUTLIER_DEVIATIONS = 4.0, 3.0  # below the median; an outlier exceeds both
+_WIDE_GAP_DB = 4.0
+_MOST_EXAMINED = 5
+_BLURRED_DETAIL = 0.5  # of the render's, in squared differences between neighbouring pixels
+_LOCAL_AREA, _LOCAL_ERROR = 0.15, 0.8  # this share of a photo holds that share of its error
+_BLOCKS = 12  # a side
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    train_psnr: float  # the mean, with each photo's own corrections
+    findings: list[str]
+
+
+def diagnose(module: SplatModule, held_out: Report) -> Diagnosis | None:
+    """None for a run too short to judge."""
+    model, data, scene = module.model, module.data, module.model.scene
+    samples = len(scene.train_ids) * data.tiling.views_per_photo(data.grid)
+    if model.steps_done * data.batch_size < _LEAST_EPOCHS * samples:
+        return None
+    cameras = module.refined_cameras()
+
+    def view_of(photo_id: int) -> View:
+        view = data.whole_view(photo_id)
+        return replace(view, camera=cameras[photo_id]) if cameras else view
+
+    sums = {}
+    for view in Prefetcher(view_of, scene.train_ids):
+        if view.counts.pixels:
+            result = module.evaluate(view)
+            is_plain = not result.is_corrected
+            sums[view.photo_id] = result.scores if is_plain else result.scores_of(corrected)
+    if not (psnrs := {photo_id: frame.psnr for photo_id, frame in sums.items()}):
+        return None
+    mean = statistics.fmean(psnrs.values())
+    findings = [_outliers(module, psnrs, view_of), _gap(module, mean, held_out)]
+    return Diagnosis(mean, [finding for finding in findings if finding])
+
+
+def _outliers(
+    module: SplatModule, psnrs: dict[int, float], view_of: Callable[[int], View]
+) -> str | None:
+    median = statistics.median(psnrs.values())
+    deviation = 1.4826 * statistics.median(abs(psnr - median) for psnr in psnrs.values())
+    limit = median - max(_OUTLIER_DB, _OUTLIER_DEVIATIONS * deviation)
+    if not (worst := sorted((i for i in psnrs if psnrs[i] < limit), key=psnrs.__getitem__)):
+        return None
+    names = [module.model.scene.photos[i].name for i in worst]
+    lines = [f"Far below the median of {median:.1f} dB: {counted(len(worst), 'training photo')}."]
+    for name, i in zip(names, worst[:_MOST_EXAMINED], strict=False):
+        cause = _cause(module, view_of(i), enough=(psnrs[i] + median) / 2)
+        lines.append(f"  {name}, {psnrs[i]:.1f} dB. {cause}")
+    if others := names[_MOST_EXAMINED:]:
+        lines.append(f"  The others are {listing(others, 20)}.")
+    return "\n".join(lines)
+
+
+def _cause(module: SplatModule, view: View, enough: float) -> str:
+    """A fit explains the photo if it lifts the PSNR to `enough`."""
+    model, config = module.model, module.model.config
+    result = module.evaluate(view)
+    if result.scores_of(color_fitted(result, model.device)).psnr >= enough:
+        remedy = "model.bilagrid=true" if config.exposure else "model.exposure=true"
+        remedy = "Leave it out" if config.bilagrid else f"Try {remedy}"
+        return f"Its exposure or white balance is probably off. {remedy}."
+    moved = module.evaluate(replace(view, camera=module.fitted_camera(view)))
+    if moved.scores_of(corrected).psnr >= enough:
+        remedy = "Raise model.poses.lr" if config.pose_opt else "Try model.pose_opt=true"
+        return f"Its camera pose is probably off. {remedy}."
+    rendered = result.stitched(lambda tile: _unmasked(tile.corrected, tile.mask).cpu())
+    photo = result.stitched(lambda tile: _unmasked(tile.photo, tile.mask).cpu())
+    if _detail(photo) < _BLURRED_DETAIL * _detail(rendered):
+        return "It is probably blurred. Leave it out."
+    if _is_local(rendered, photo):
+        return "One part of it is wrong: something probably moved or came between. Mask that."
+    return "Its camera pose may be far off, or it shows what no other photo does."
+
+
+def _gap(module: SplatModule, train_psnr: float, held_out: Report) -> str | None:
+    def is_near(psnr: float | None) -> bool:
+        return psnr is not None and train_psnr - psnr < _WIDE_GAP_DB
+
+    scores = held_out.mean
+    if (psnr := scores["psnr" + LENS]) is None or is_near(psnr):
+        return None
+    if "psnr" + CORRECTED not in scores:
+        scores = scores | score_views(module, color_corrected=True, pose_fitted=False).mean
+    if is_near(fitted := scores["psnr" + CORRECTED]):
+        cause = (
+            "The photos probably differ in exposure, which cannot be known for a held-out one: "
+            f"psnr{CORRECTED} is {fitted:.1f} dB."
+        )
+    elif is_near(fitted := scores.get(key := f"psnr{FITTED}{CORRECTED}")):
+        cause = f"The held-out photos' poses are probably off: {key} is {fitted:.1f} dB."
+    else:
+        cause = (
+            "The photos probably overlap too little for this many splats, so new views will show "
+            "floaters. Add photos, or lower strategy.max_gaussians."
+        )
+    return f"Training photos score {train_psnr:.1f} dB, and held-out ones only {psnr:.1f}. {cause}"
+
+
+def _unmasked(image: Tensor, mask: Tensor | None) -> Tensor:
+    return image if mask is None else image * mask[..., None]
+
+
+def _detail(image: Tensor) -> float:
+    """Of `[H, W, 3]`."""
+    return sum(float(image.diff(dim=axis).square().mean()) for axis in (0, 1))
+
+
+def _is_local(rendered: Tensor, photo: Tensor) -> bool:
+    """Of two images `[H, W, 3]`."""
+    errors = F.adaptive_avg_pool2d((rendered - photo).square().mean(-1)[None], _BLOCKS).flatten()
+    largest = errors.topk(round(_LOCAL_AREA * len(errors))).values
+    return bool(largest.sum() > _LOCAL_ERROR * errors.sum())

@@ -1,0 +1,92 @@
+"""The scores of a finished model, with the labels and the costs that a table needs beside them."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from splatlab.config.schema import RunConfig
+from splatlab.data.options import SceneOptions
+from splatlab.data.scene import Scene
+from splatlab.errors import require
+from splatlab.models.splat.evaluation import SplatEvaluator
+from splatlab.models.splat.module import SplatModule
+from splatlab.run.diagnosis import diagnose
+from splatlab.run.lpips import Lpips
+from splatlab.training.protocols import PROTOCOLS, ScoreProtocol
+from splatlab.training.run_module import RunModule
+from splatlab.training.scoring import Report, score_views
+
+log = logging.getLogger(__name__)
+
+
+def with_protocols_photos(config: RunConfig) -> RunConfig:
+    """Takes the photos that the protocol prescribes, unless the user has chosen others."""
+    data = config.data
+    folder = PROTOCOLS[config.trainer.protocol].photo_folder(data.path)
+    is_open = data.images is None and data.downscale is None
+    if folder and is_open and Path(str(data.path), folder).expanduser().is_dir():
+        return replace(config, data=replace(data, images=folder))
+    return config
+
+
+@dataclass(frozen=True)
+class FinalScores:
+    """Made before training, so that missing LPIPS weights stop a run at its start."""
+
+    protocol: ScoreProtocol
+    lpips: Lpips | None
+    color_corrected: bool
+
+    @classmethod
+    def of(cls, config: RunConfig, device: torch.device, download: bool = False) -> Self:
+        options = config.trainer
+        require(bool(options.lpips) or not download, "--download is for --lpips.")
+        lpips = Lpips(options.lpips, device, download) if options.lpips else None
+        return cls(PROTOCOLS[options.protocol], lpips, options.color_corrected_scores)
+
+    def held_out(self, module: RunModule, **options: Any) -> Report:
+        """`options` are further ones of `score_views`."""
+        return score_views(
+            module,
+            lpips=self.lpips,
+            color_corrected=self.color_corrected,
+            protocol=self.protocol,
+            **options,
+        )
+
+    def labels(self, options: SceneOptions, scene: Scene) -> dict[str, Any]:
+        """What the scores mean. It warns where they are not what the protocol's name promises."""
+        name, departures = self.protocol.name, self.protocol.departures(options, scene)
+        if self.lpips and self.protocol.lpips_net not in (None, self.lpips.net):
+            departures.append(f"takes LPIPS with {self.protocol.lpips_net}")
+        if departures:
+            log.warning("Unlike these scores, the %s protocol %s.", name, ", and ".join(departures))
+        return {
+            "protocol": name,
+            **({"protocol_departures": departures} if departures else {}),
+            **({"lpips_net": self.lpips.net} if self.lpips else {}),
+        }
+
+    def describe(self, module: RunModule, report: Report, ply: Path | None) -> dict[str, Any]:
+        """What a results file holds beside the scores. Call it while nothing else is at work."""
+        scene = module.model.scene
+        values = self.labels(module.config.data, scene) | {"worst_view": report.worst_view}
+        if isinstance(module, SplatModule):
+            cameras = [scene.photos[i].camera for i in scene.test_ids]
+            evaluator = SplatEvaluator.of(module.model)
+            values["fps"] = evaluator.frames_per_second(cameras, module.data.grid)
+        if ply and ply.is_file():
+            values["file_bytes"] = ply.stat().st_size
+        return values
+
+    def closing_metrics(self, module: RunModule, report: Report, ply: Path) -> dict[str, Any]:
+        """For `metrics.json`. It also tells the user what the scores suggest."""
+        metrics = self.describe(module, report, ply)
+        if isinstance(module, SplatModule) and (diagnosis := diagnose(module, report)):
+            metrics |= {"train_psnr": diagnosis.train_psnr, "findings": diagnosis.findings}
+            for finding in diagnosis.findings:
+                log.warning("%s", finding)
+        return metrics
