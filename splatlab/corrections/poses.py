@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from splatlab.corrections.base import Correction, StepEnd
-from splatlab.data.scene import Scene
+from splatlab.data.scene import Photo, Scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.ops import pose_deltas
@@ -67,15 +68,12 @@ class PoseRefiner(Correction):
     def of_scene(cls, scene: Scene, config: PoseConfig, like: Tensor, use_cuda: bool) -> Self:
         """For the training photos, with the device and dtype of `like`."""
         photos = [scene.photos[index] for index in scene.train_ids]
-        shots = list(dict(zip(scene.train_shots, photos, strict=True)).values())
+        shots = [list(views) for _, views in groupby(photos, lambda photo: photo.shot)]
         directions = None
         if config.image_lr is not None:
-            of_shots = []
-            for photo in shots:
-                turn = np.kron(np.eye(2), photo.view_to_shot[:3, :3])
-                of_shots.append(turn @ image_directions(photo.camera, scene.points))
+            of_shots = [_shot_directions(views, scene.points) for views in shots]
             directions = like.new_tensor(np.stack(of_shots))
-        bases = like.new_tensor(np.stack([photo.shot_to_world for photo in shots]))
+        bases = like.new_tensor(np.stack([views[0].shot_to_world for views in shots]))
         refiner = cls(bases, config, use_cuda, directions)
         if any(photo.cut for photo in photos):
             refiner._shots = scene.train_shots
@@ -143,6 +141,19 @@ class PoseRefiner(Correction):
         turns = torch.stack([self._turns[i] for i in photo_ids])
         grads = grads._replace(world_to_cam=turns @ grads.world_to_cam)
         return [self._shots[i] for i in photo_ids], grads
+
+
+def _shot_directions(views: Sequence[Photo], points: np.ndarray) -> np.ndarray:
+    """`image_directions` of a whole photo: the squared shifts are averaged over its views."""
+    if len(views) == 1 and not views[0].cut:
+        return image_directions(views[0].camera, points)
+    squared_shifts = []
+    for view in views:
+        turn = np.kron(np.eye(2), view.view_to_shot[:3, :3])
+        directions = turn @ image_directions(view.camera, points)
+        squared_shifts.append(np.linalg.inv(directions @ directions.T))
+    values, vectors = np.linalg.eigh(np.mean(squared_shifts, 0))
+    return vectors / np.sqrt(values) @ vectors.T
 
 
 def image_directions(camera: Camera, points: np.ndarray) -> np.ndarray:

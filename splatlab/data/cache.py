@@ -4,16 +4,18 @@ import hashlib
 import logging
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
-from splatlab.data.decode import decode
+from splatlab.data.cuts import lookup
+from splatlab.data.decode import Layers, decode, read_layers
 from splatlab.data.disk_cache import DiskCache
 from splatlab.data.inspections import fingerprint
 from splatlab.data.options import SceneOptions
@@ -65,23 +67,29 @@ class PhotoCache:
         return sum(self._sizes[i] for i in indices)
 
     def __getitem__(self, index: int) -> Pixels:
+        return self._get(index)
+
+    def _get(self, index: int, layers: Callable[[], Layers] | None = None) -> Pixels:
         if index not in self._in_ram:
-            return self._fetch(index)
+            return self._fetch(index, layers)
         with self._photo_locks[index]:  # threads that want one photo decode it once
             if index not in self._held:
-                self._held[index] = self._fetch(index)
+                self._held[index] = self._fetch(index, layers)
             return self._held[index]
 
     def warm(self) -> None:
         """Decode, in parallel, the photos for which RAM or the disk cache has room."""
 
-        def prepare(index: int) -> None:
-            if index in self._in_ram:
-                self[index]
-            elif self._disk is not None and self._disk_keys[index] not in self._disk:
-                self._fetch(index)
+        def prepare(views: list[int]) -> None:
+            layers = cache(partial(read_layers, self._photos[views[0]].source))
+            for index in views:
+                if index in self._in_ram or self._disk_keys[index] not in (self._disk or ()):
+                    self._get(index, layers)
 
-        map_photos(prepare, sorted(self._in_ram | self._disk_keys.keys()), "Decoding photos")
+        indices = sorted(self._in_ram | self._disk_keys.keys())
+        shots = [list(views) for _, views in groupby(indices, lambda i: self._photos[i].shot)]
+        map_photos(prepare, shots, "Decoding photos")
+        lookup.cache_clear()
         if self._disk is not None:
             self._disk.trim()
 
@@ -98,14 +106,18 @@ class PhotoCache:
         self._disk = disk
         self._disk_keys = {i: key for i, key in keys.items() if key in admitted}
 
-    def _fetch(self, index: int) -> Pixels:
+    def _fetch(self, index: int, layers: Callable[[], Layers] | None) -> Pixels:
         photo = self._photos[index]
+
+        def decoded() -> Pixels:
+            return decode(photo.source, layers()) if layers and photo.cut else decode(photo.source)
+
         if self._disk is None or index not in self._disk_keys:
-            return decode(photo.source)
+            return decoded()
         key = self._disk_keys[index]
         if (data := self._disk.read(key, self._sizes[index])) is not None:
             return _unpack(data, photo)
-        pixels = decode(photo.source)
+        pixels = decoded()
         self._disk.write(key, [getattr(pixels, name).numpy() for name in _layout(photo)])
         return pixels
 

@@ -36,7 +36,7 @@ COLMAP_MODELS = {
     "SIMPLE_FISHEYE": "f cx cy",
     "FISHEYE": "fx fy cx cy",
     "EUCM": "fx fy cx cy ? ?",
-    "EQUIRECTANGULAR": "? ?",
+    "EQUIRECTANGULAR": "w h",
 }
 
 
@@ -52,6 +52,13 @@ class Lens:
     cx: float
     cy: float
     terms: tuple[tuple[str, float], ...] = ()  # the distortion terms that are not zero
+    circle: float | None = None  # the radius at which a fisheye's picture ends, in focal lengths
+
+    @classmethod
+    def panorama(cls, width: int, height: int) -> Self:
+        """The whole sphere, with +z at the centre. Focal lengths are in pixels a radian."""
+        named = {"fx": width / math.tau, "fy": height / math.pi, "cx": width / 2, "cy": height / 2}
+        return cls.from_named("EQUIRECTANGULAR", width, height, named)
 
     @classmethod
     def from_named(cls, model: str, width: int, height: int, named: Mapping[str, float]) -> Self:
@@ -76,10 +83,14 @@ class Lens:
             raise unsupported_model(model)
         if len(params) != len(names):
             raise SplatlabError(f"{model} takes {len(names)} parameters, not {len(params)}")
+        if model == "EQUIRECTANGULAR":
+            return cls.panorama(width, height)
         return cls.from_named(model, width, height, dict(zip(names, params, strict=True)))
 
     def to_colmap(self) -> tuple[str, list[float]]:
         """Its model and parameters: if it has more terms than that takes, the nearest model's."""
+        if self.is_panorama:
+            return self.model, [self.width, self.height]
         named = {"fx": self.fx, "fy": self.fy, "cx": self.cx, "cy": self.cy, **dict(self.terms)}
         if self.fx == self.fy:
             named["f"] = self.fx
@@ -89,13 +100,21 @@ class Lens:
             return names[0] not in named, sum(term not in names for term, _ in self.terms)
 
         fisheyes = ("OPENCV_FISHEYE", "THIN_PRISM_FISHEYE")
-        wider = fisheyes if "FISHEYE" in self.model else ("OPENCV", "FULL_OPENCV")
+        wider = fisheyes if self.is_fisheye else ("OPENCV", "FULL_OPENCV")
         model = min((self.model, *wider), key=misfit)
         return model, [named.get(name, 0.0) for name in COLMAP_MODELS[model].split()]
 
     @property
+    def is_fisheye(self) -> bool:
+        return "FISHEYE" in self.model
+
+    @property
+    def is_panorama(self) -> bool:
+        return self.model == "EQUIRECTANGULAR"
+
+    @property
     def distorts(self) -> bool:
-        return bool(self.terms) or "FISHEYE" in self.model
+        return bool(self.terms) or self.is_fisheye
 
     def resized(self, width: int, height: int) -> Self:
         sx, sy = width / self.width, height / self.height
@@ -110,10 +129,35 @@ class Lens:
     def distort(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the photo shows what a pinhole of equal focal length and centre sees at (x, y)."""
         u, v = (x - self.cx) / self.fx, (y - self.cy) / self.fy
-        if "FISHEYE" in self.model:
+        if self.is_fisheye:
             radius = np.maximum(np.hypot(u, v), 1e-12)
             shrink = np.arctan(radius) / radius
             u, v = u * shrink, v * shrink
+        return self._to_pixels(u, v)
+
+    def project(self, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Where a fisheye or panorama shows directions in the camera's frame, and if it does."""
+        if self.is_panorama:
+            longitude, latitude = np.arctan2(x, z), np.arctan2(y, np.hypot(x, z))
+            seen = np.ones(longitude.shape, bool)
+            return longitude * self.fx + self.cx, latitude * self.fy + self.cy, seen
+        sideways = np.maximum(np.hypot(x, y), 1e-12)
+        angle = np.arctan2(sideways, z)
+        with np.errstate(all="ignore"):
+            column, row = self._to_pixels(x * angle / sideways, y * angle / sideways)
+            seen = (column >= 0) & (column <= self.width) & (row >= 0) & (row <= self.height)
+            return column, row, seen & (angle <= _widest_angle(self)) & self.in_circle(column, row)
+
+    def in_circle(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        radius = np.hypot((x - self.cx) / self.fx, (y - self.cy) / self.fy)
+        return radius <= (self.circle or math.inf)
+
+    def radius_at(self, angle: float) -> float:
+        """How far from its centre a fisheye shows that angle off its axis, in focal lengths."""
+        angle = min(angle, _widest_angle(self))
+        return float(angle * (1 + self._series("k", np.array(angle**2))))
+
+    def _to_pixels(self, u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         r2 = u * u + v * v
         radial = (1 + self._series("k", r2)) / (1 + self._series("d", r2))
         ud, vd = u * radial, v * radial
@@ -146,21 +190,24 @@ def physical_cameras(trained: Sequence[Lens], others: Sequence[Lens]) -> dict[Le
 
 
 def _is_alike(a: Lens, b: Lens) -> bool:
-    same_kind = (a.width, a.height, "FISHEYE" in a.model) == (
-        b.width,
-        b.height,
-        "FISHEYE" in b.model,
-    )
+    same_kind = (a.width, a.height, a.is_fisheye) == (b.width, b.height, b.is_fisheye)
     return same_kind and math.isclose(a.fx, b.fx, rel_tol=_SAME_FOCAL)
 
 
 def unsupported_model(model: str) -> SplatlabError:
-    remedy = (
-        "cut the panoramas into perspective views and reconstruct from those"
-        if model == "EQUIRECTANGULAR"
-        else "export undistorted photos with PINHOLE cameras (`colmap image_undistorter` does)"
+    return SplatlabError(
+        f"the camera model {model[:40]} is not supported; export undistorted photos with PINHOLE "
+        "cameras (`colmap image_undistorter` does)"
     )
-    return SplatlabError(f"the camera model {model[:40]} is not supported; {remedy}")
+
+
+@lru_cache(maxsize=2**10)
+def _widest_angle(lens: Lens) -> float:
+    """Off a fisheye's axis, up to where its polynomial flattens out or turns back."""
+    angles = np.linspace(0, math.pi, 1801)
+    radii = angles * (1 + lens._series("k", angles**2))
+    flat = np.flatnonzero(np.diff(radii) < 0.1 * angles[1])
+    return float(angles[flat[0] if len(flat) else -1])
 
 
 @lru_cache(maxsize=2**16)

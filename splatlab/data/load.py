@@ -1,12 +1,18 @@
 """From a folder to a `Scene`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from splatlab.data import limits
-from splatlab.data.lens import physical_cameras
+from splatlab.data.cuts import cuts_of
+from splatlab.data.decode import Source
+from splatlab.data.image_circle import with_image_circles
+from splatlab.data.lens import physical_cameras, valid_box
 from splatlab.data.messages import counted, listing
 from splatlab.data.options import SceneOptions
 from splatlab.data.readers.capture import Capture, Shot, Split
@@ -20,30 +26,47 @@ from splatlab.geometry.frame import WorldFrame
 log = logging.getLogger(__name__)
 
 
-def load_scene(options: SceneOptions) -> Scene:
-    """Read the cameras and points, and check every photo. `PhotoCache` gives the pixels."""
+class _Usable(NamedTuple):
+    name: str
+    shot: Shot
+    views: list[Source]
+
+
+def load_scene(options: SceneOptions, *, as_released: bool = False) -> Scene:
+    """Read the cameras and points, and check every photo. `PhotoCache` gives the pixels.
+
+    With `as_released`, the photos and their split are those that release 0.1.0 took from the scene,
+    which its runs need.
+    """
     if not options.path:
         raise SplatlabError("data.path must name a scene's folder.")
     try:
-        capture = read_capture(Path(options.path).expanduser().absolute(), options.reconstruction)
-        if not capture.shots:
-            raise _nothing_left(capture, capture.rejected)
-        frame, scale = fit_frame(capture)
-        used, skipped = _photos(capture, options, frame)
+        return _load(Path(options.path).expanduser().absolute(), options, as_released)
     except OSError as error:
         raise SplatlabError(f"{error.filename or options.path}: {error.strerror}") from error
-    photos = tuple(photo for photo, _ in used)
-    if options.depths and not any(photo.source.depth for photo in photos):
+
+
+def _load(path: Path, options: SceneOptions, as_released: bool) -> Scene:
+    capture = read_capture(path, options.reconstruction)
+    if not capture.shots:
+        raise _nothing_left(capture, capture.rejected)
+    frame, scale = fit_frame(capture)
+    usable, skipped = _usable(capture, options, frame, as_released)
+    if options.depths and not any(each.views[0].depth for each in usable):
         raise SplatlabError(
             f"data.depths is on, but {capture.root} has no depth map for any photo."
         )
-    train_ids, test_ids = _split([shot.split for _, shot in used], options)
-    if not train_ids:
+    train, test = _split([each.shot.split for each in usable], options)
+    if not train:
         raise SplatlabError(
             f"{capture.path}: no photo is left to train on. data.test_every=0 and "
             "data.val_every=0 train on all."
         )
-    photos = _with_lens_ids(photos, train_ids)
+    owners = [index for index, each in enumerate(usable) for _ in each.views]
+    train_ids, test_ids = (
+        tuple(np.flatnonzero(np.isin(owners, part)).tolist()) for part in (train, test)
+    )
+    photos = _with_lens_ids([p for each in usable for p in _photos(each, frame)], train_ids)
     points = usable_points(capture.points, frame)
     too_few = len(points.xyz) < limits.MIN_POINTS
     if too_few:
@@ -53,25 +76,49 @@ def load_scene(options: SceneOptions) -> Scene:
     )
 
 
-def _photos(
-    capture: Capture, options: SceneOptions, frame: WorldFrame
-) -> tuple[list[tuple[Photo, Shot]], dict[str, str]]:
+def _usable(
+    capture: Capture, options: SceneOptions, frame: WorldFrame, as_released: bool
+) -> tuple[list[_Usable], dict[str, str]]:
     """The usable photos sorted by name, and the cause for each of the others."""
-    used, skipped = [], dict(capture.rejected)
-    sources = find_sources(capture, options, frame.scale)
-    for shot, name, source in zip(capture.shots, capture.relative_names(), sources, strict=True):
-        if isinstance(source, str):
-            skipped[name] = source
-            continue
-        pose = shot.cam_to_world.copy()
-        pose[:3, 3] = frame.to_training(pose[:3, 3])
-        used.append((Photo(name, source.lens.undistorted(pose), source), shot))
-    if not used:
+    found, skipped = [], dict(capture.rejected)
+    results = find_sources(capture, options, frame.scale)
+    for shot, name, result in zip(capture.shots, capture.relative_names(), results, strict=True):
+        if isinstance(result, str):
+            skipped[name] = result
+        else:
+            found.append((name, shot, result))
+    found.sort(key=lambda each: each[0])
+    sources = [source for _, _, source in found]
+    if not as_released:
+        sources = with_image_circles(sources, options.fisheye_fov)
+
+    usable = []
+    for (name, shot, _), source in zip(found, sources, strict=True):
+        try:
+            usable.append(_Usable(name, shot, _views(source, may_cut=not as_released)))
+        except SplatlabError as error:
+            skipped[name] = str(error)
+    if not usable:
         raise _nothing_left(capture, skipped)
     if skipped:
-        total = counted(len(used) + len(skipped), "photo")
+        total = counted(len(usable) + len(skipped), "photo")
         log.warning("Skipped %d of %s:\n%s", len(skipped), total, _by_cause(skipped))
-    return sorted(used, key=lambda pair: pair[0].name), skipped
+    return usable, skipped
+
+
+def _views(source: Source, may_cut: bool) -> list[Source]:
+    if (may_cut or source.lens.is_panorama) and (cuts := cuts_of(source.stated_lens)):
+        return [replace(source, cut=cut) for cut in cuts]
+    valid_box(source.lens)  # refuses a hopeless lens now, and not in the midst of training
+    return [source]
+
+
+def _photos(usable: _Usable, frame: WorldFrame) -> Iterator[Photo]:
+    pose = usable.shot.cam_to_world.copy()
+    pose[:3, 3] = frame.to_training(pose[:3, 3])
+    for view in usable.views:
+        name = f"{usable.name}.{view.cut.label}" if view.cut else usable.name
+        yield Photo(name, view.camera(pose), view)
 
 
 def _with_lens_ids(photos: Sequence[Photo], train_ids: Sequence[int]) -> tuple[Photo, ...]:

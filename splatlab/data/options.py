@@ -24,6 +24,7 @@ class SceneOptions:
     test_every: int = 8  # 0 trains on all
     val_every: int = 0  # above 0: set the test photos aside, and hold out every Nth of the rest
     alpha: Alpha = Alpha.empty
+    fisheye_fov: float | None = None  # the degrees of a fisheye to use; None: all that it shows
     masks: bool = True
     depths: bool = False
     depth_unit: float | None = None  # scene units per stored unit; None: 0.001, or 1 for floats
@@ -40,6 +41,8 @@ class SceneOptions:
         for name in ("test_every", "val_every"):
             require(name, getattr(self, name) == 0 or getattr(self, name) >= 2, "0, or 2 or more")
         require("depth_unit", self.depth_unit is None or 0 < self.depth_unit < math.inf, "above 0")
+        fov = self.fisheye_fov
+        require("fisheye_fov", fov is None or 10 <= fov <= 360, "from 10 to 360 degrees")
         require(
             "random_points",
             limits.MIN_POINTS <= self.random_points <= limits.MAX_POINTS,

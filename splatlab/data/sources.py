@@ -9,7 +9,7 @@ from splatlab.data import images
 from splatlab.data.decode import Layer, Source
 from splatlab.data.images import ImageInfo
 from splatlab.data.inspections import Inspections
-from splatlab.data.lens import Lens, valid_box
+from splatlab.data.lens import Lens
 from splatlab.data.options import SceneOptions
 from splatlab.data.pairing import PhotoFiles, pair_files
 from splatlab.data.parallel import map_photos
@@ -52,7 +52,6 @@ def _source(
         stated = shot.lens(info.width * files.factor, info.height * files.factor)
     color, info, size = _color(files, stated, options.downscale, inspect)
     lens = stated.resized(*size)
-    valid_box(lens)  # refuses a hopeless lens now, and not in the midst of training
 
     def layer(path: Path, extra: ImageInfo) -> Layer:
         """A mask or depth map may have been made from the stored photo or the upright one."""

@@ -66,5 +66,8 @@ def test_pycolmap_projects_as_the_lens_does(tmp_path, lens):
     no_points = np.empty((0, 3)), np.empty((0, 3), np.uint8)
     write_colmap(tmp_path, ["a.png"], [camera(0)], *no_points, lenses=[lens])
     theirs = pycolmap.Reconstruction(tmp_path).cameras[1].img_from_cam(np.array([[0.4, -0.3, 1]]))
-    ours = lens.distort(np.array(lens.cx + 0.4 * lens.fx), np.array(lens.cy - 0.3 * lens.fy))
+    if lens.is_panorama:
+        ours = lens.project(*np.array([0.4, -0.3, 1]))[:2]
+    else:
+        ours = lens.distort(np.array(lens.cx + 0.4 * lens.fx), np.array(lens.cy - 0.3 * lens.fy))
     np.testing.assert_allclose(theirs[0], ours)

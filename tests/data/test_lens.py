@@ -9,7 +9,8 @@ from tests.data.captures import decoded, import_pycolmap, load, noise, save, wri
 
 pycolmap = import_pycolmap()
 
-SUPPORTED = [model for model, names in COLMAP_MODELS.items() if "?" not in names]
+REFUSED = [model for model, names in COLMAP_MODELS.items() if "?" in names]
+SUPPORTED = [model for model in COLMAP_MODELS if model not in (*REFUSED, "EQUIRECTANGULAR")]
 WIDTH, HEIGHT = 120, 80
 
 
@@ -101,9 +102,9 @@ def test_every_pixel_of_the_view_has_one_source(model, seed, strength):
     assert np.diff(x, axis=1).min() > -0.1 and np.diff(y, axis=0).min() > -0.1
 
 
-@pytest.mark.parametrize("model", sorted(COLMAP_MODELS.keys() - set(SUPPORTED)))
+@pytest.mark.parametrize("model", REFUSED)
 def test_other_models_are_refused_by_name_with_a_remedy(tmp_path, model):
     params = " ".join(["1"] * len(COLMAP_MODELS[model].split()))
     write_colmap(tmp_path, cameras=[f"1 {model} 48 32 {params}"])
-    with pytest.raises(SplatlabError, match=f"line 1: .* {model} is not supported; (export|cut)"):
+    with pytest.raises(SplatlabError, match=f"line 1: .* {model} is not supported; export"):
         load(tmp_path)

@@ -15,6 +15,7 @@ from PIL import Image
 
 from splatlab.data.colmap_writer import write_colmap
 from splatlab.data.demo import capture
+from splatlab.data.demo.lenses import DemoLens
 from splatlab.errors import SplatlabError
 from splatlab.files import cache_dir
 from splatlab.geometry.camera import Camera
@@ -35,6 +36,7 @@ class DemoOptions:
     exposure: float = 0.0  # deviation of gain in stops; white balance and vignetting vary with it
     pose_noise: float = 0.0  # deviation on each axis, in radians and in camera distances
     backdrop: bool = False  # a distant sky all round, on which no seed point lies
+    lens: DemoLens = DemoLens.pinhole  # of the training photos; the held-out ones stay pinhole
 
     def __post_init__(self) -> None:
         for name, least, most in (("views", 2, 9999), ("size", 16, 8192)):
@@ -53,6 +55,7 @@ def demo_scene(options: DemoOptions, on_gpu: bool) -> Path:
     views, size = len(cameras), cameras[0].width
     flaws = f"exposure{float(options.exposure)}-noise{float(options.pose_noise)}"
     name = f"v{_VERSION}-{views}x{size}-{flaws}" + "-backdrop" * options.backdrop
+    name += f"-{options.lens.name}" * (options.lens is not DemoLens.pinhole)
     try:
         folder = cache_dir("demo") / name
         if folder.exists():  # it appears whole, so a read-only cache serves too
@@ -85,9 +88,10 @@ def _build(folder: Path, cameras: list[Camera], options: DemoOptions, device: st
     (folder / "images").mkdir(parents=True)
     names = [f"{index:04d}.png" for index in range(len(cameras))]
     responses = capture.responses(len(cameras), options.exposure)
-    for name, camera, response in zip(names, cameras, responses, strict=True):
-        photo = Image.fromarray(capture.photograph(camera, response, device, options.backdrop))
-        photo.save(folder / "images" / name, compress_level=1)
+    lenses = capture.lenses(cameras, options.lens)
+    for name, camera, lens, response in zip(names, cameras, lenses, responses, strict=True):
+        photo = capture.photograph(camera, response, device, options.backdrop, lens)
+        Image.fromarray(photo).save(folder / "images" / name, compress_level=1)
     stated = capture.misplaced(cameras, options.pose_noise)
     points, colors = capture.seed_points(cameras, options.backdrop)
-    write_colmap(folder / "sparse" / "0", names, stated, points, colors)
+    write_colmap(folder / "sparse" / "0", names, stated, points, colors, lenses)

@@ -8,8 +8,10 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from splatlab.data.demo.lenses import DemoLens, directions, lens_like
 from splatlab.data.demo.solids import unit
 from splatlab.data.demo.still_life import BACKDROP_RADIUS, GAMMA, trace
+from splatlab.data.lens import Lens
 from splatlab.geometry.camera import Camera
 
 _HELD_OUT_EVERY = 8
@@ -38,23 +40,36 @@ def orbit(views: int, size: int) -> list[Camera]:
     return cameras
 
 
+def lenses(cameras: Sequence[Camera], kind: DemoLens) -> list[Lens]:
+    """The held-out photos stay pinhole, so that scores compare across lenses."""
+    return [
+        lens_like(camera, kind if index % _HELD_OUT_EVERY else DemoLens.pinhole)
+        for index, camera in enumerate(cameras)
+    ]
+
+
 def photograph(
-    camera: Camera, response: np.ndarray, device: str, backdrop: bool = False
+    camera: Camera,
+    response: np.ndarray,
+    device: str,
+    backdrop: bool = False,
+    lens: Lens | None = None,  # in place of the camera's own
 ) -> np.ndarray:
     """An antialiased photo `[H, W, 3]` uint8, under one row of `responses`."""
-    rows, columns = (torch.arange(n, device=device) for n in (camera.height, camera.width))
+    lens, pose = lens or lens_like(camera, DemoLens.pinhole), camera.cam_to_world
+    rows, columns = (torch.arange(n, device=device) for n in (lens.height, lens.width))
     corners = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)
     subpixels = torch.tensor(_SUBPIXELS, device=device).T[..., None]
     parts = []
     for part in corners.split(_RAYS_AT_ONCE // len(_SUBPIXELS), 1):
-        samples, _ = _trace_pixels(camera, (part[:, None] + subpixels).flatten(1), backdrop)
+        samples, _ = _trace_pixels(lens, pose, (part[:, None] + subpixels).flatten(1), backdrop)
         parts.append(samples.unflatten(1, (len(_SUBPIXELS), -1)).mean(1))
     light = torch.cat(parts, 1)
 
-    off_axis = (corners[0] + 0.5 - camera.cx) ** 2 + (corners[1] + 0.5 - camera.cy) ** 2
-    falloff = (off_axis - off_axis.mean()) / (camera.cx**2 + camera.cy**2)
+    off_axis = (corners[0] + 0.5 - lens.cx) ** 2 + (corners[1] + 0.5 - lens.cy) ** 2
+    falloff = (off_axis - off_axis.mean()) / (lens.cx**2 + lens.cy**2)
     stops = light.new_tensor(response[:3, None]) - float(response[3]) * falloff
-    return _encode(light * stops.exp2()).reshape(camera.height, camera.width, 3)
+    return _encode(light * stops.exp2()).reshape(lens.height, lens.width, 3)
 
 
 def seed_points(cameras: Sequence[Camera], backdrop: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -64,10 +79,11 @@ def seed_points(cameras: Sequence[Camera], backdrop: bool = False) -> tuple[np.n
     """
     random = np.random.default_rng(0)
     tries = 4 * _SEED_POINTS // len(cameras) + 1
-    hits = [
-        _trace_pixels(c, torch.from_numpy(random.random((2, tries)) * c.width).float(), backdrop)
-        for c in cameras
-    ]
+    hits = []
+    for camera in cameras:
+        pixels = torch.from_numpy(random.random((2, tries)) * camera.width).float()
+        lens = lens_like(camera, DemoLens.pinhole)
+        hits.append(_trace_pixels(lens, camera.cam_to_world, pixels, backdrop))
     light, points = (torch.cat(parts, 1) for parts in zip(*hits, strict=True))
     colors = _encode(light)
     is_near = points.norm(dim=0).numpy() < BACKDROP_RADIUS / 2
@@ -102,10 +118,12 @@ def _flaws(views: int, columns: int, seed: int) -> np.ndarray:
     return flaws
 
 
-def _trace_pixels(camera: Camera, pixels: Tensor, backdrop: bool) -> tuple[Tensor, Tensor]:
-    x, y = (pixels[0] - camera.cx) / camera.fx, (pixels[1] - camera.cy) / camera.fy
-    right, down, forward, center = pixels.new_tensor(camera.cam_to_world[:3]).split(1, 1)
-    return trace(center, unit(x * right + y * down + forward), backdrop)
+def _trace_pixels(
+    lens: Lens, pose: np.ndarray, pixels: Tensor, backdrop: bool
+) -> tuple[Tensor, Tensor]:
+    x, y, z = directions(lens, pixels)
+    right, down, forward, center = pixels.new_tensor(pose[:3]).split(1, 1)
+    return trace(center, unit(x * right + y * down + z * forward), backdrop)
 
 
 def _encode(light: Tensor) -> np.ndarray:

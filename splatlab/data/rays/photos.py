@@ -19,6 +19,13 @@ class TrainingPhotos:
         self.cameras = [photo.camera for photo in self.photos]
         self.pixels_of_photo = _ranges([camera.frame.area for camera in self.cameras])
         self.photos_of_scene = _ranges([len(scene.train_ids) for scene in scenes])
+        # The views that were cut from one photo share their shot's pose and exposure.
+        self.shots_of_scene = _ranges([scene.train_shots[-1] + 1 for scene in scenes])
+        self.shots = [
+            shots[shot]
+            for scene, shots in zip(scenes, self.shots_of_scene, strict=True)
+            for shot in scene.train_shots
+        ]
         self.pixel_count = self.pixels_of_photo[-1].stop
         # If any photo has a layer, every ray has it.
         self.has_alpha = any(photo.source.has_alpha for photo in self.photos)

@@ -1,8 +1,6 @@
 """`transforms.json`, as NeRF's Blender scenes, Instant NGP, Nerfstudio and RealityScan write it."""
 
 import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,6 @@ import numpy as np
 
 from splatlab.data import limits
 from splatlab.data.finder import Finder
-from splatlab.data.lens import COLMAP_MODELS, Lens, unsupported_model
 from splatlab.data.messages import counted
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import (
@@ -23,17 +20,15 @@ from splatlab.data.readers.capture import (
     check_position,
     clean_name,
 )
+from splatlab.data.readers.json_fields import Fields, find_name, find_number, finite
 from splatlab.data.readers.json_file import read_json
 from splatlab.data.readers.ply import read_ply_points
-from splatlab.data.readers.text import to_float
+from splatlab.data.readers.transforms_lens import read_lens
 from splatlab.errors import SplatlabError
 
 log = logging.getLogger(__name__)
 
-Fields = Mapping[str, Any]
-
 _OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0])  # the camera's y and z axes turn round
-_DISTORTION_PARAMS = ("k1", "k2", "k3", "k4", "p1", "p2")  # Nerfstudio's order
 
 
 def read_transforms(path: Path, test_path: Path | None = None) -> Capture:
@@ -57,13 +52,13 @@ def read_camera_path(path: Path) -> Capture:
         where = f"{path}, frames[{index}]"
         if not isinstance(frame, dict):
             raise SplatlabError(f"{where}: expected an object.")
-        name = _name(frame, ["file_path"], where)
+        name = find_name(frame, ["file_path"], where)
         name = name if name and name not in taken else f"{index:04}"
         while name in taken:
             name += "_"
         taken.add(name)
         try:
-            capture.add(Shot(name, _lens([frame, document]), _pose(frame)), where)
+            capture.add(Shot(name, read_lens([frame, document]), _pose(frame)), where)
         except SplatlabError as error:
             capture.rejected[name] = f"{path}: {error}"
     return capture
@@ -83,14 +78,14 @@ def _read_frames(path: Path, capture: Capture) -> tuple[Fields, set[str]]:
     names = set()
     for index, frame in enumerate(document["frames"]):
         where = f"{path}, frames[{index}]"
-        if not isinstance(frame, dict) or not (name := _name(frame, ["file_path"], where)):
+        if not isinstance(frame, dict) or not (name := find_name(frame, ["file_path"], where)):
             raise SplatlabError(f'{where}: expected an object with a "file_path".')
         names.add(name)
-        mask = _name(frame, ["mask_path"], where)
-        depth = _name(frame, ["depth_file_path", "depth_path"], where)
+        mask = find_name(frame, ["mask_path"], where)
+        depth = find_name(frame, ["depth_file_path", "depth_path"], where)
         try:
-            unit = _number([document], "integer_depth_scale")
-            shot = Shot(name, _lens([frame, document]), _pose(frame), None, mask, depth, unit)
+            unit = find_number([document], "integer_depth_scale")
+            shot = Shot(name, read_lens([frame, document]), _pose(frame), None, mask, depth, unit)
         except SplatlabError as error:
             capture.rejected[name] = f"{path}: {error}"
             continue
@@ -127,74 +122,6 @@ def _assign_split(capture: Capture, train: set[str], test: set[str]) -> None:
     capture.shots = [replace(s, split=parts.get(s.name, Split.unused)) for s in capture.shots]
 
 
-def _lens(scopes: Sequence[Fields]) -> Lens | Callable[[int, int], Lens]:
-    """From the frame's values, and the file's where the frame has none."""
-    model, terms = _distortion(scopes)
-    focal_x, focal_y = _focal(scopes, "x"), _focal(scopes, "y")
-    cx, cy = _number(scopes, "cx"), _number(scopes, "cy")
-
-    def sized(width: int, height: int) -> Lens:
-        fx, fy = focal_x and focal_x(width), focal_y and focal_y(height)
-        named = {
-            "fx": fx or fy or 0.0,
-            "fy": fy or fx or 0.0,
-            "cx": width / 2 if cx is None else cx,
-            "cy": height / 2 if cy is None else cy,
-        }
-        return Lens.from_named(model, width, height, named | terms)
-
-    if not (focal_x or focal_y):
-        raise SplatlabError('no focal length: expected "fl_x" or "camera_angle_x"')
-    width, height = _number(scopes, "w", "width"), _number(scopes, "h", "height")
-    if width is None and height is None:
-        return sized
-    if width is None or height is None:
-        raise SplatlabError('"w" and "h" must come together')
-    return sized(round(width), round(height))
-
-
-def _focal(scopes: Sequence[Fields], axis: str) -> Callable[[int], float] | None:
-    """The focal length in pixels, as a function of the photo's extent along `axis`."""
-    for scope in scopes:
-        if focal := _number([scope], f"fl_{axis}"):
-            return lambda extent: focal
-        degrees = _number([scope], f"{axis}_fov") or 0
-        if angle := _number([scope], f"camera_angle_{axis}") or math.radians(degrees):
-            if not 1e-9 < angle < math.pi:
-                raise SplatlabError(f'"camera_angle_{axis}" is {angle:g}, which is not in radians')
-            return lambda extent: extent / 2 / math.tan(angle / 2)
-    return None
-
-
-def _distortion(scopes: Sequence[Fields]) -> tuple[str, dict[str, float]]:
-    model = str(_value(scopes, "camera_model") or "OPENCV").strip().upper()
-    if model == "PERSPECTIVE":
-        model = "OPENCV"
-    if _value(scopes, "is_fisheye") in (True, "true") and "FISHEYE" not in model:
-        model = "OPENCV_FISHEYE"
-    if _value(scopes, "latlong") or _value(scopes, "equirectangular"):
-        model = "EQUIRECTANGULAR"
-    if _value(scopes, "ftheta_p0") is not None:
-        model = "FTHETA"
-    if "?" in COLMAP_MODELS.get(model, "?") or "PRISM" in model:
-        raise unsupported_model(model)
-
-    scopes = [_with_distortion_keys(scope) for scope in scopes]
-    terms = {name: _number(scopes, name) or 0.0 for name in (*_DISTORTION_PARAMS, "k5", "k6")}
-    if model == "FULL_OPENCV" or terms["k5"] or terms["k6"]:  # OpenCV's k4 to k6 divide
-        terms |= {"d1": terms.pop("k4"), "d2": terms.pop("k5"), "d3": terms.pop("k6")}
-    return "PINHOLE" if model == "OPENCV" and not any(terms.values()) else model, terms
-
-
-def _with_distortion_keys(scope: Fields) -> Fields:
-    params = scope.get("distortion_params")
-    if params is None:
-        return scope
-    if not isinstance(params, list) or len(params) != len(_DISTORTION_PARAMS):
-        raise SplatlabError(f'"distortion_params" must be {", ".join(_DISTORTION_PARAMS)}')
-    return {**scope, **dict(zip(_DISTORTION_PARAMS, params, strict=True))}
-
-
 def _pose(frame: Fields) -> np.ndarray:
     key = "transform_matrix_start" if "transform_matrix_start" in frame else "transform_matrix"
     matrix = _affine(frame.get(key), key)
@@ -216,7 +143,7 @@ def _affine(rows: Any, key: str) -> np.ndarray:
     ):
         raise SplatlabError(f'"{key}" must be 3 or 4 rows of 4 numbers')
     matrix = np.eye(4)
-    matrix[: len(rows)] = [[_finite(value, key) for value in row] for row in rows]
+    matrix[: len(rows)] = [[finite(value, key) for value in row] for row in rows]
     if np.abs(matrix[3, :3]).max() > 1e-6:
         raise SplatlabError(f'the last row of "{key}" is not 0 0 0 1; is it transposed?')
     matrix[3] = 0, 0, 0, 1
@@ -225,7 +152,7 @@ def _affine(rows: Any, key: str) -> np.ndarray:
 
 def _read_points(document: Fields, path: Path) -> Points:
     """Nerfstudio's PLY is in the frames' coordinates; its COLMAP model is in the original ones."""
-    if name := _name(document, ["ply_file_path"], str(path)):
+    if name := find_name(document, ["ply_file_path"], str(path)):
         finder = Finder(path.parent)
         if file := finder.find(path.parent, name) or finder.find(path.parent, Path(name).name):
             return read_ply_points(file)
@@ -234,36 +161,9 @@ def _read_points(document: Fields, path: Path) -> Points:
         return NO_POINTS
     try:
         transform = _affine(document["applied_transform"], "applied_transform")
-        scale = _number([document], "applied_scale") or 1.0
+        scale = find_number([document], "applied_scale") or 1.0
     except SplatlabError as error:
         raise SplatlabError(f"{path}: {error}.") from None
     xyz, rgb = colmap.read_model_points(path.parent / "colmap/sparse/0")
     with np.errstate(all="ignore"):
         return Points((xyz @ transform[:3, :3].T + transform[:3, 3]) * scale, rgb)
-
-
-def _value(scopes: Sequence[Fields], *keys: str) -> Any:
-    values = (scope.get(key) for scope in scopes for key in keys)
-    return next((value for value in values if value is not None), None)
-
-
-def _number(scopes: Sequence[Fields], *keys: str) -> float | None:
-    value = _value(scopes, *keys)
-    return None if value is None else _finite(value, keys[0])
-
-
-def _finite(value: Any, key: str) -> float:
-    try:
-        number = to_float(value) if isinstance(value, str) else value
-    except SplatlabError as error:
-        raise SplatlabError(f'in "{key}", {error}') from None
-    if not isinstance(number, float) or not abs(number) < limits.MAX_COORDINATE:
-        raise SplatlabError(f'in "{key}", {str(value)[:40]} is not a finite number')
-    return number
-
-
-def _name(fields: Fields, keys: Sequence[str], where: str) -> str | None:
-    name = _value([fields], *keys)
-    if name is not None and not isinstance(name, str):
-        raise SplatlabError(f'{where}: "{keys[0]}" must be text.')
-    return clean_name(name, where) if name else None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.config.schema import DataConfig, RunConfig
 from splatlab.data.rays.error_map import ErrorMap
 from splatlab.data.rays.options import Sampling
@@ -28,7 +29,9 @@ from splatlab.training.scenes import find_scene
 log = logging.getLogger(__name__)
 
 
-def open_scenes(data: DataConfig, device: torch.device, may_have_moved: bool) -> dict[str, Scene]:
+def open_scenes(
+    data: DataConfig, device: torch.device, checkpoint: Checkpoint | None
+) -> dict[str, Scene]:
     """By the names of their folders."""
     scenes: dict[str, Scene] = {}
     for path in (data.path, *data.more_paths):
@@ -37,7 +40,8 @@ def open_scenes(data: DataConfig, device: torch.device, may_have_moved: bool) ->
             name not in scenes,
             f"Two scenes are called {name}, and their scores are told apart by name. Rename one.",
         )
-        scenes[name] = find_scene(replace(data, path=path), device, may_have_moved)
+        prefix = f"{name}/" if data.more_paths else ""
+        scenes[name] = find_scene(replace(data, path=path), device, checkpoint, prefix)
         log.info("%s", scenes[name].summary())
     return scenes
 
@@ -68,10 +72,10 @@ def build_model(
 
     grids = poses = error_map = None
     if shared.bilagrid:
-        grids = RayGrids(len(photos), shared.grids, kernels.bilagrid is Op.cuda).to(device)
+        grids = RayGrids(photos, shared.grids, kernels.bilagrid is Op.cuda).to(device)
         groups.append(ParameterGroup("grids", grids.parameters(), grids.lr))
     if shared.pose_opt:
-        poses = RayPoses(photos.cameras, shared.poses).to(device)
+        poses = RayPoses(photos, shared.poses).to(device)
         groups.append(
             ParameterGroup("poses", poses.parameters(), poses.lr, shared.poses.weight_decay)
         )

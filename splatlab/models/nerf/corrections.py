@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from splatlab.corrections.bilateral_grid import GridConfig
 from splatlab.corrections.poses import PoseConfig
 from splatlab.data.rays.batch import RayBatch
-from splatlab.geometry.camera import Camera
+from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.ops.bilagrid import library, twins
 from splatlab.ops.pose_deltas import refined_cam_to_world
 
@@ -18,16 +18,29 @@ class RayGrids(nn.Module):
     """A bilateral grid for each training photo, sliced at each ray's own xy."""
 
     identity: Tensor
+    shots: Tensor  # [views]
+    cells: Tensor  # [views, 4]: each view's `Cell` of its photo
 
-    def __init__(self, photos: int, config: GridConfig, use_cuda: bool) -> None:
+    def __init__(self, photos: TrainingPhotos, config: GridConfig, use_cuda: bool) -> None:
         super().__init__()
         self._config, self._use_cuda = config, use_cuda
-        grids = twins.identity_grids(photos, config.levels, config.height, config.width)
+        grids = twins.identity_grids(
+            photos.shots[-1] + 1, config.levels, config.height, config.width
+        )
         self.grids = nn.Parameter(grids)
         self.register_buffer("identity", twins.identity_grids(1, 1, 1, 1), persistent=False)
+        cuts = [photo.cut for photo in photos.photos]
+        self._has_cuts = any(cuts)
+        cells = [cut.cell if cut else (0, 0, 1, 1) for cut in cuts]
+        self.register_buffer("shots", torch.tensor(photos.shots), persistent=False)
+        self.register_buffer("cells", torch.tensor(cells), persistent=False)
 
     def forward(self, rgb: Tensor, rays: RayBatch) -> Tensor:
-        as_image = (rgb[None, None], rays.image_ids[None, None], rays.xy[None, None])
+        ids, xy = rays.image_ids, rays.xy
+        if self._has_cuts:
+            cells = self.cells[ids]
+            ids, xy = self.shots[ids].to(ids), (xy + cells[:, :2]) / cells[:, 2:]
+        as_image = (rgb[None, None], ids[None, None], xy[None, None])
         if self._use_cuda:
             return library.slice_grids(self.grids, *as_image, None, len(rays), 1).view(-1, 3)
         return twins.slice_grids(self.grids, *as_image).view(-1, 3)
@@ -52,23 +65,32 @@ class RayGrids(nn.Module):
 class RayPoses(nn.Module):
     """Learnt deltas of the training cameras, as for splats. Rays follow their camera."""
 
-    given: Tensor
+    given: Tensor  # [shots, 4, 4]
+    shots: Tensor  # [views]
+    view_to_shot: Tensor  # [views, 4, 4]
 
-    def __init__(self, cameras: Sequence[Camera], config: PoseConfig) -> None:
+    def __init__(self, photos: TrainingPhotos, config: PoseConfig) -> None:
         super().__init__()
         self._config = config
-        given = np.stack([camera.cam_to_world for camera in cameras])
-        self.register_buffer("given", torch.tensor(given, dtype=torch.float32), persistent=False)
-        self.deltas = nn.Parameter(torch.zeros(len(cameras), 6))
+        one_view_each = dict(zip(photos.shots, photos.photos, strict=True)).values()
+        buffers = {
+            "given": np.stack([photo.shot_to_world for photo in one_view_each], dtype="f4"),
+            "shots": np.array(photos.shots),
+            "view_to_shot": np.stack([photo.view_to_shot for photo in photos.photos], dtype="f4"),
+        }
+        for name, values in buffers.items():
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
+        self.deltas = nn.Parameter(torch.zeros(len(self.given), 6))
 
     def cam_to_world(self) -> Tensor:
-        return refined_cam_to_world(self.given, self.deltas)
+        """Of each training view."""
+        return refined_cam_to_world(self.given, self.deltas)[self.shots] @ self.view_to_shot
 
     def forward(self, rays: RayBatch) -> tuple[Tensor, Tensor]:
         """Origins and directions `[R, 3]`."""
-        refined = self.cam_to_world()[:, :3]
+        refined = refined_cam_to_world(self.given, self.deltas)[:, :3]
         turns = refined[..., :3] @ self.given[:, :3, :3].mT
-        moves = torch.cat([turns, refined[..., 3:]], 2).index_select(0, rays.image_ids)
+        moves = torch.cat([turns, refined[..., 3:]], 2).index_select(0, self.shots[rays.image_ids])
         return moves[..., 3], (moves[..., :3] * rays.directions[:, None]).sum(2)
 
     def lr(self, step: int, progress: float) -> float:

@@ -92,7 +92,7 @@ class NerfModel:
         with stage("update"):
             self.optimizer.step(step, self.schedule.progress(step))
             if self.grids:
-                self.grids.recenter(self.photos.photos_of_scene)
+                self.grids.recenter(self.photos.shots_of_scene)
         self.steps_done += 1
         return stacked.detach()
 

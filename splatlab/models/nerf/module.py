@@ -64,7 +64,7 @@ class NerfModule(RunModule):
         require(gaussians is None, "model=nerf cannot start from splats.")
         data, on_gpu = config.data, device.type == "cuda"
         kernels = config.kernels.resolve_nerf(on_gpu)
-        scenes = open_scenes(data, device, may_have_moved=checkpoint is not None)
+        scenes = open_scenes(data, device, checkpoint)
         joined, photos_by_scene = join_scenes(scenes)
         if checkpoint is not None:
             checkpoint.check_scene(joined)

@@ -13,6 +13,7 @@ from splatlab.corrections.base import Correction, TrainedModule, as_correction
 from splatlab.corrections.bilateral_grid import GridCorrection
 from splatlab.corrections.camera_response import CameraResponse
 from splatlab.corrections.poses import PoseRefiner
+from splatlab.corrections.shared_grids import SharedGrids
 from splatlab.data.decode import decode
 from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
@@ -102,7 +103,10 @@ def _corrections(
         )
     if config.bilagrid:
         photos, use_cuda = len(scene.train_ids), kernels.bilagrid is Op.cuda
-        parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, use_cuda)
+        if any(photo.cut for photo in scene.photos):
+            parts["grids"] = SharedGrids(scene, config.grids, like, use_cuda)
+        else:
+            parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, use_cuda)
     for name, part in given.items():
         parts[f"corrections.{name}"] = as_correction(name, part, len(scene.train_ids), like)
     return parts

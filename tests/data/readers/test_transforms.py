@@ -94,6 +94,8 @@ def test_a_focal_length_without_a_size_is_for_the_full_photos(tmp_path):
         ({"distortion_params": [1, 2, 0, 0, 3, 4]}, "OPENCV", [1, 2, 3, 4]),
         ({"is_fisheye": True, "k1": 1, "k4": 4}, "OPENCV_FISHEYE", [1, 0, 0, 4]),
         ({"camera_model": "OPENCV_FISHEYE", "k3": 3}, "OPENCV_FISHEYE", [0, 0, 3, 0]),
+        ({"model": "OPENCV_FISHEYE", "k3": 3}, "OPENCV_FISHEYE", [0, 0, 3, 0]),
+        ({"is_fisheye": True, "k1": 0}, "PINHOLE", []),  # as Instant NGP reads it
         ({"camera_model": "FULL_OPENCV", "k3": 3, "k4": 4}, "FULL_OPENCV", [0] * 4 + [3, 4, 0, 0]),
     ],
 )
@@ -192,7 +194,11 @@ def test_json_as_people_save_it(tmp_path, rewrite):
         ({"transform_matrix": ring(1)[0].T.tolist()}, "is it transposed?"),
         ({"transform_matrix": list(range(16))}, "must be 3 or 4 rows"),
         ({"camera_angle_x": 60}, "not in radians"),
-        ({"camera_model": "EQUIRECTANGULAR"}, "EQUIRECTANGULAR is not supported; cut the"),
+        ({"camera_model": "EQUIRECTANGULAR"}, "twice as wide as high, not 48×32"),
+        ({"equirectangular": True}, "an equal-area map, which is not supported"),
+        ({"orthographic": True}, "ORTHOGRAPHIC is not supported"),
+        ({"ftheta_p0": 0}, "FTHETA is not supported"),
+        ({"camera_model": "FISHEYE624", "distortion_params": [0] * 12}, "FISHEYE624 is not"),
         ({"fl_x": [1]}, 'in "fl_x"'),
     ],
 )

@@ -1,0 +1,34 @@
+"""Bilateral grids for a scene whose photos were cut into several views."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from splatlab.corrections.base import Crop, Pullback
+from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection
+from splatlab.data.scene import Scene
+from splatlab.geometry.camera import Box
+
+
+class SharedGrids(GridCorrection):
+    """A grid for each photo as it was taken. Each of its views slices its own part."""
+
+    def __init__(self, scene: Scene, config: GridConfig, like: Tensor, use_cuda: bool) -> None:
+        self._shots = scene.train_shots
+        self._cuts = [scene.photos[index].cut for index in scene.train_ids]
+        self._views: Sequence[int] = ()
+        super().__init__(self._shots[-1] + 1, config, like.device, like.dtype, use_cuda)
+
+    def begin(self, photo_ids: Sequence[int]) -> None:
+        self._views = photo_ids
+        super().begin([self._shots[view] for view in photo_ids])
+
+    def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
+        if cut := self._cuts[self._views[slot]]:
+            (width, height), box, cell = crop.photo_size, crop.box, cut.cell
+            x, y = cell.column * width, cell.row * height
+            crop = crop._replace(
+                box=Box(box.x0 + x, box.y0 + y, box.x1 + x, box.y1 + y),
+                photo_size=(cell.columns * width, cell.rows * height),
+            )
+        return super().apply(slot, rgb, crop)
