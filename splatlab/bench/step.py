@@ -28,6 +28,8 @@ _FUSIONS = [[f"+fusion={name}"] for name in ("none", "loss", "binning", "step", 
 
 
 class _Stopwatch(Callback):
+    step_interval = _WINDOW
+
     def __init__(self) -> None:
         self.times: list[float] = []
 

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from hydra.utils import get_method
-from lightning import Callback, LightningDataModule, Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -190,6 +190,10 @@ class Run:
         )
         lockstep = Lockstep(module, self._stop, options.log_every) if strategy else None
         callbacks = [self._stop, profile, self._checkpoints, *self._callbacks, lockstep]
+        # Any other callback sees every step, unless it has a `step_interval`.
+        others = filter(None, [profile, *self._callbacks, lockstep])
+        own = (options.log_every, options.val_check_interval, options.checkpoint_every)
+        module.train_in_bursts([*own, *(getattr(each, "step_interval", 1) for each in others)])
         try:
             _fit(
                 module,
@@ -389,7 +393,7 @@ def _fit(module: RunModule, **options: Any) -> None:
             enable_model_summary=False,
             **{"logger": False, "enable_checkpointing": False} | options,
         )
-        trainer.fit(module, datamodule=cast(LightningDataModule, module.data))
+        trainer.fit(module, datamodule=module.data)
 
 
 @contextmanager

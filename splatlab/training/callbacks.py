@@ -94,7 +94,7 @@ class Progress(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step, module = self._model.steps_done, self._module
-        self._bar.update()
+        self._bar.update(step - self._bar.n)
         if step % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self._bar.set_postfix_str(f"loss {module.last_loss:.4f}, {module.progress()}", False)
         if step == self._model.schedule.max_steps:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -31,12 +32,14 @@ from splatlab.metrics import EvaluatedView, FrameScores
 from splatlab.run_folder import SavedRun
 from splatlab.schedule import Schedule
 from splatlab.splats.gaussians import Gaussians
+from splatlab.training.data_module import StepDataModule
 from splatlab.training.device import choose_device
 from splatlab.training.loss_guard import LossGuard, StepRecord
 from splatlab.training.meters import Meters, Totals
 from splatlab.training.scenes import with_demo_size
 
 _MODEL_KEY = "_extra_state"  # torch's name in a state dict for what `get_extra_state` returns
+_LONGEST_BURST_SECONDS = 0.1  # so that the progress bar moves, and a signal is soon heard
 
 
 class Model(Protocol):
@@ -54,17 +57,6 @@ class Model(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
-
-
-class Data(Protocol):
-    """Also a LightningDataModule."""
-
-    first_step: int
-    grid: int  # tiles a side
-
-    def whole_view(self, photo_id: int) -> View: ...
-
-    def val_dataloader(self) -> Iterable[View]: ...
 
 
 class ModelOptimizer:
@@ -103,11 +95,11 @@ class RunModule(LightningModule, ABC):
     """
 
     model: Model
-    data: Data
+    data: StepDataModule
     config: RunConfig  # as checkpoints hold it
     out_of_memory_advice: ClassVar[str]
 
-    def __init__(self, model: Model, data: Data) -> None:
+    def __init__(self, model: Model, data: StepDataModule) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.model, self.data = model, data
@@ -116,6 +108,7 @@ class RunModule(LightningModule, ABC):
         self._guard = LossGuard(model.scene)
         self._unread: list[StepRecord] = []
         self._validated: list[FrameScores] = []
+        self._burst_intervals: Sequence[int] = ()
 
     @classmethod
     def from_config(
@@ -231,6 +224,14 @@ class RunModule(LightningModule, ABC):
 
     # Training.
 
+    def train_in_bursts(self, intervals: Iterable[int]) -> None:
+        """Take many steps in one batch of Lightning's, whose loop costs a tenth of a short step.
+
+        A burst ends at each multiple of `intervals`, and callbacks see only those ends.
+        """
+        self._burst_intervals = [interval for interval in intervals if interval]
+        self.data.in_bursts = 1 not in self._burst_intervals
+
     def configure_optimizers(self) -> Any:
         return ModelOptimizer(self)
 
@@ -276,16 +277,31 @@ class RunModule(LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_index: int) -> None:
         trainer, model = self.trainer, self.model
-        record = self.optimizers().step(batch=batch)  # type: ignore[union-attr, call-overload]
+        if self.data.in_bursts:
+            self._take_burst(batch)
+        else:
+            record = self.optimizers().step(batch=batch)  # type: ignore[union-attr, call-overload]
+            self._unread.append(record)
         step, every = model.steps_done, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step == model.schedule.max_steps:
             trainer.should_stop = True
-        if every:
-            self._unread.append(record)
-            if step % every == 0 or step in (model.schedule.max_steps, trainer.max_steps):
-                curves = self._read_losses()
-                self.write_to_loggers(curves)
+        if not every:
+            self._unread.clear()
+        elif step % every == 0 or step in (model.schedule.max_steps, trainer.max_steps):
+            curves = self._read_losses()
+            self.write_to_loggers(curves)
+            if not self.data.in_bursts:  # it takes milliseconds, and no callback is there to read
                 self.log_dict(_as_tensors(curves), logger=False)
+
+    def _take_burst(self, batches: Iterable[Any]) -> None:
+        model, deadline = self.model, time.perf_counter() + _LONGEST_BURST_SECONDS
+        last = min(model.steps_done // n * n + n for n in self._burst_intervals)
+        for batch in batches:
+            self._unread.append(self.update(batch))
+            if model.steps_done == last or time.perf_counter() > deadline:
+                break
+        counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+        counter.ready = counter.completed = model.steps_done  # which is `global_step`
 
     def on_train_epoch_end(self) -> None:
         self.data.first_step = self.model.steps_done

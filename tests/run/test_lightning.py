@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import splatlab
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.run.evaluate import evaluate
+from splatlab.training import run_module
 from tests.run.runs import (
     EVENTFUL,
     QUICK,
@@ -205,3 +206,18 @@ def test_a_trainer_that_does_not_suit_is_refused(scene, options, message):
     module = module_of(scene)
     with pytest.raises(SplatlabError, match=message):
         trainer_with(**options).fit(module, module.data)
+
+
+def test_a_run_that_no_callback_watches_takes_its_steps_in_bursts(scene, tmp_path, monkeypatch):
+    class Seldom(Callback):
+        step_interval = 5
+
+        def on_train_batch_end(self, trainer, *_):
+            seen.append(trainer.global_step)
+
+    seen = []
+    monkeypatch.setattr(run_module, "_LONGEST_BURST_SECONDS", 600)
+    intervals = ["trainer.max_steps=9", "trainer.log_every=4", "trainer.val_check_interval=7"]
+    run(scene, tmp_path, *intervals, callbacks=[Seldom()])
+    assert seen == [4, 5, 7, 8, 9]
+    assert [step for step, _ in history(tmp_path, "val/psnr")] == [7, 9]

@@ -96,7 +96,7 @@ def test_a_stopped_run_resumes_bit_for_bit_from_another_source(scene, tmp_path, 
         stop = runs.signal_at(5, signal.SIGTERM)
         run(scene, tmp_path / "parts", *settings, *from_workers, callbacks=[stop])
     saved = runs.saved(tmp_path / "parts")["model"]
-    assert saved["steps_done"] == 5 and saved["network"]["error_map.errors"].min() < 1
+    assert saved["steps_done"] in (5, 6) and saved["network"]["error_map.errors"].min() < 1
     resumed = runs.resume(tmp_path / "parts", "data.rays.source=precomputed")
     runs.assert_same_model(tmp_path / "whole", tmp_path / "parts")
     assert resumed["ray_source"] == "precomputed" and resumed["psnr"] == whole["psnr"]

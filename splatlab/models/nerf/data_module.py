@@ -1,10 +1,6 @@
 """The LightningDataModule of the NeRF: rays to train on, whole photos to score."""
 
 from dataclasses import replace
-from typing import Any
-
-import torch
-from lightning import LightningDataModule
 
 from splatlab.data.cache import PhotoCache
 from splatlab.data.options import SceneOptions
@@ -13,12 +9,11 @@ from splatlab.data.rays.pipeline import RayPipeline
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, make_view
 from splatlab.schedule import Schedule
+from splatlab.training.data_module import StepDataModule
 from splatlab.training.prefetch import Prefetcher
 
 
-class RayDataModule(LightningDataModule):
-    """A step's batch depends on (seed, step) alone, so resuming needs only `first_step`."""
-
+class RayDataModule(StepDataModule):
     grid = 1
 
     def __init__(
@@ -29,17 +24,13 @@ class RayDataModule(LightningDataModule):
             check_grid(self.grid, scene.photos[index].camera, scene.photos[index].name)
         self.scene, self.rays, self.schedule, self.seed = scene, rays, schedule, seed
         self.cache = PhotoCache(replace(scene, train_ids=()), options)  # `rays` holds the others
-        self.first_step = 0
 
     def whole_view(self, photo_id: int) -> View:
         camera = self.scene.photos[photo_id].camera
         return make_view(photo_id, camera, self.cache[photo_id], self.grid)
 
-    def train_dataloader(self) -> RayFeeder:
-        return self.rays.feeder(range(self.first_step, self.schedule.max_steps), self.seed)
+    def batches(self, steps: range) -> RayFeeder:
+        return self.rays.feeder(steps, self.seed)
 
     def val_dataloader(self) -> Prefetcher[View]:
         return Prefetcher(self.whole_view, self.scene.test_ids)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        return batch  # rays are there already, and evaluation uploads its view

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from lightning import LightningDataModule
 
 from splatlab.data.cache import PhotoCache
 from splatlab.data.coarse import CoarseToFine, shrunk
@@ -20,6 +18,7 @@ from splatlab.ops.ssim import WINDOW
 from splatlab.ops.stages import stage
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
+from splatlab.training.data_module import StepDataModule
 from splatlab.training.prefetch import AHEAD, Prefetcher
 
 _MOST_KEPT_BYTES = 2**30
@@ -35,9 +34,7 @@ class Batch:
     grid: int  # the run's, when the batch was prepared
 
 
-class TileDataModule(LightningDataModule):
-    """A step's batch depends on (seed, step) alone, so resuming needs only `first_step`."""
-
+class TileDataModule(StepDataModule):
     def __init__(
         self,
         scene: Scene,
@@ -57,7 +54,6 @@ class TileDataModule(LightningDataModule):
         self.schedule, self.batch_size, self.seed = schedule, batch_size, seed
         self.coarse = coarse or CoarseToFine()
         self.pin_memory = pin_memory
-        self.first_step = 0
         # Reading or decoding a photo takes many steps' time, so then every core has to help.
         self._ahead = AHEAD if cache.fits_ram else max(AHEAD, photo_threads())
         # Page-locked blocks are rounded up to a power of two.
@@ -87,15 +83,11 @@ class TileDataModule(LightningDataModule):
         grid = min(self.grid, largest_grid(camera))
         return make_view(photo_id, camera, self.cache[photo_id], grid)
 
-    def train_dataloader(self) -> Prefetcher[Batch]:
-        steps = range(self.first_step, self.schedule.max_steps)
+    def batches(self, steps: range) -> Prefetcher[Batch]:
         return Prefetcher(self.batch, steps, self._ahead, ready=self.kept_batch)
 
     def val_dataloader(self) -> Prefetcher[View]:
         return Prefetcher(self.whole_view, self.scene.test_ids, self._ahead)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, _: int) -> Any:
-        return batch  # the step uploads a tile at a time
 
     def _batch(self, step: int, grid: int, views: Sequence[View]) -> Batch:
         return Batch(step, tuple(views), len(views) * self.tiling.batch_share(grid), grid)
