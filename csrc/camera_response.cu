@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_update(
         float value = values[at];
         if (!skips && fabsf(miss) < 1e18f) {  // not a number for a row that the step did not use
             value -= rate * clamped(miss, -limit, limit);
-            const float pull = rate * (is_exposure ? exposure_pull : lens_pull);
+            const float pull = rate * (is_exposure ? exposure_pull : lens_pull * fabsf(value));
             values[at] = value -= clamped(value, -pull, pull);
         }
         if (is_exposure) total += value;

@@ -61,6 +61,10 @@ class SplatConfig:
     # Steps between raising the degree; 0 starts at the full one.
     sh_degree_every: int = field(default=1000, metadata=SPLATS)
     background: Background = Background.auto
+    # In training, this share of the background is a random colour, which makes splats opaque.
+    background_noise: float = field(default=0.0, metadata=SPLATS)
+    # Of a splat's scale, as a share of its distance from the nearest training camera.
+    max_angular_size: float | None = field(default=None, metadata=SPLATS)
     ssim_weight: float = field(default=0.2, metadata=SPLATS)
     depth_weight: float = 0.0
     lr: LearningRates = field(default_factory=LearningRates, metadata=SPLATS)
@@ -85,7 +89,8 @@ class SplatConfig:
         require(0 <= degree <= MAX_DEGREE, f"model.sh_degree must be 0 to 3, not {degree}.")
         require(self.sh_degree_every >= 0, "model.sh_degree_every must not be negative.")
         require(0 <= self.ssim_weight <= 1, "model.ssim_weight must be between 0 and 1.")
-        require_within(self, "model", depth_weight=NOT_NEGATIVE)
+        require_within(self, "model", depth_weight=NOT_NEGATIVE, background_noise=(0, 1))
+        require_within(self, "model", max_angular_size=(1e-3, math.inf))
 
     @property
     def is_packed(self) -> bool:

@@ -42,7 +42,10 @@ class Row(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """A rate is the share of the Newton step. A pull moves a row towards zero, by rate × pull."""
+    """A rate is the share of the Newton step.
+
+    A pull moves a value towards zero by rate × pull, which for a lens is a share of the value.
+    """
 
     exposure: float
     exposure_pull: float
@@ -126,9 +129,9 @@ def update_torch(values: Tensor, sums: Tensor, photos: int, skip: Tensor, rates:
     """
     is_exposure = (torch.arange(len(values), device=values.device) < photos)[:, None]
     rate = values.new_full((), rates.exposure).where(is_exposure, rates.lens)
-    pull = rate * values.new_full((), rates.exposure_pull).where(is_exposure, rates.lens_pull)
     miss = sums[..., 0] / sums[..., 1] * (sums[..., 2] / sums[..., 3])
     moved = values - rate * miss.clamp(-_LARGEST_MOVE, _LARGEST_MOVE)
+    pull = rate * (rates.lens_pull * moved.abs()).masked_fill(is_exposure, rates.exposure_pull)
     moved = (moved - moved.clamp(-pull, pull)).where(miss.isfinite(), values)
     moved[:photos] -= moved[:photos].mean(0)
     values.copy_(values.where(skip.reshape(()) != 0, moved))

@@ -30,11 +30,14 @@ from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
 from splatlab.splats.backend import Update
+from splatlab.splats.clearance import limit_angular_size
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 from splatlab.splats.step import Request, TiledStep, statistic_scales
 from splatlab.splats.strategies.base import StepContext, Strategy, StrategyMemory
+
+_STEPS_BETWEEN_SIZE_LIMITS = 40
 
 
 @dataclass
@@ -61,6 +64,7 @@ class SplatModel:
         self._train_index = {photo: index for index, photo in enumerate(self.scene.train_ids)}
         cam_to_world = np.stack([photo.camera.cam_to_world for photo in self.scene.photos])
         self._given_poses = Poses.from_cam_to_world(cam_to_world, like=means)
+        self._centers = self._given_poses.centers[list(self.scene.train_ids)]
         self._background = self.config.background.settled(self.scene.has_alpha)
         self._batch = 1.0  # of the last update
 
@@ -152,6 +156,8 @@ class SplatModel:
 
     def finish_step(self, views: Sequence[View]) -> None:
         """Densify, after `update` has freed its buffers, and count the step."""
+        if self.config.max_angular_size and self.steps_done % _STEPS_BETWEEN_SIZE_LIMITS == 0:
+            limit_angular_size(self.state.params, self._centers, self.config.max_angular_size)
         self.strategy.after_step(self.state, self._context("densify"))
         self.steps_done += 1
         self.pixels_seen += sum(view.region.area for view in views)
@@ -221,7 +227,9 @@ class SplatModel:
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))
         epoch = math.ceil(len(self._train_index) / self._batch)
-        return StepContext(self.steps_done, self.schedule, self.scene.scale, self._generator, epoch)
+        return StepContext(
+            self.steps_done, self.schedule, self.scene.scale, self._generator, epoch, self._centers
+        )
 
     def _poses_as_given(self, views: Sequence[View]) -> Poses:
         # Slices, because indexing with a list would upload it and wait for the GPU.
@@ -229,10 +237,12 @@ class SplatModel:
         return Poses(*(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in rows))
 
     def _backgrounds(self, views: Sequence[View]) -> list[Color]:
-        if self._background is not Background.random:
+        noise = 1 if self._background is Background.random else self.config.background_noise
+        if not noise:
             return [self.evaluation_background] * len(views)
         draw = random.Random(derive_seed(self.seed, "background", self.steps_done)).random
-        return [(draw(), draw(), draw()) for _ in views]
+        base = [(1 - noise) * value for value in self.evaluation_background]
+        return [cast(Color, tuple(value + noise * draw() for value in base)) for _ in views]
 
     def _rates(self) -> list[float]:
         """In the order of `Gaussians`, and then `means_per_size`."""

@@ -5,42 +5,58 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from splatlab.errors import require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.splats.clearance import camera_distances, subject_distances
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 from splatlab.splats.strategies.base import StepContext, Strategy
 
+_MOST_GROWTH = 0.3  # in a round
+_TEMPERATURE = 0.3  # at 0 the highest scores would be split, and at 1 each in proportion
+# The halves of a split, relative to their parent:
+_OFFSET = 0.8  # along its longest axis, in standard deviations
+_WIDTH = 0.9  # along the other two
+_OPACITY = 0.8
+
 
 @dataclass
 class GuidedStrategy(Strategy):
+    """Works in rounds of about `refine_every` steps, which add up to whole epochs.
+
+    A round removes transparent splats, splits those with the most absgrad and error until the
+    count is on its way to `max_gaussians`, and lowers every opacity a little. Training restores
+    the splats that it needs, so the others fade. The end of an epoch also removes the splats that
+    added the least to its images.
+    """
+
     max_gaussians: int | None = 2_500_000
-    init_opacity: float = 0.3
-    full_at: float = 0.6
-    max_growth: float = 0.3
-    turnover: float = 0.03
-    fade: float = 0.0
-    halvings: int = 0
-    split: str = "long"
-    offset: float = 0.8
-    others: float = 0.9
-    thin: float = 0.7
-    p_abs: float = 1.0
-    p_err: float = 0.0
-    p_weight: float = 0.0
-    p_views: float = 0.0
-    p_opacity: float = 0.0
-    temperature: float = 0.0
-    i_abs: float = 0.0
-    keep_moments: bool = False
+    init_opacity: float = 0.2
+    full_at: float = 0.45  # the share of the rounds after which the budget is spent
+    turnover: float = 0.02  # the share of the splats that an epoch replaces
+    fade: float = 0.03  # the share of its opacity that a splat loses in a round
+    # The same within the `clearance`, which is a share of a camera's distance from the scene.
+    near_fade: float = 0.5
+    clearance: float = 0.6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.max_gaussians is not None or self.max_per_pixel is not None,
+            "strategy=guided needs a budget: set strategy.max_gaussians or strategy.max_per_pixel.",
+        )
+        shares = dict.fromkeys(("turnover", "fade", "near_fade"), (0, 0.9))
+        require_within(self, "strategy", full_at=(0, 1), clearance=(0, 1), **shares)
 
     @property
     def statistics(self) -> Collection[Statistic]:
-        return (Statistic.absgrad, Statistic.weight, *([Statistic.error] if self.p_err else []))
+        return Statistic.absgrad, Statistic.weight, Statistic.error
 
     def setup(self, state: SplatState) -> None:
-        state.add_buffer("importance")
+        state.add_buffer("importance")  # the blending weight, summed over the epoch so far
 
     def wants_statistics(self, context: StepContext) -> bool:
         return context.step < context.schedule.stretched(self.refine_stop)
@@ -50,85 +66,59 @@ class GuidedStrategy(Strategy):
         start, stop = map(context.schedule.stretched, (self.refine_start, self.refine_stop))
         if done > stop or done + every > context.schedule.max_steps:
             return
-        epochs = context.epoch_steps * max(round(every / context.epoch_steps), 1)
-        parts = max(round(epochs / every), 1)
-        if done % epochs * parts % epochs >= parts:
+        # A short epoch is taken several times over, and a long one is cut into rounds.
+        epoch = context.epoch_steps * max(round(every / context.epoch_steps), 1)
+        rounds = max(round(epoch / every), 1)
+        if done * rounds % epoch >= rounds:
             return
-        s = state.statistics
-        state.buffers["importance"] += s["weight"] ** (1 - self.i_abs) * s["absgrad"] ** self.i_abs
+        ends_epoch = done % epoch == 0
+        state.buffers["importance"] += state.statistics["weight"]
         if done >= start:
-            span = (done - start) / max(stop - start, 1)
-            self._prune(state, done % epochs == 0, span)
-            rounds = max((start + self.full_at * (stop - start) - done) * parts / epochs, 1)
-            room = (self.max_gaussians or 2 * state.count) - state.count
-            wanted = int(min(room / rounds, self.max_growth * state.count))
-            self._grow(state, max(wanted, 0), context)
-            logits = state.params.logit_opacities
-            keep = 1 - self.fade
-            n = self.halvings
-            before = (done - epochs / parts - start) / max(stop - start, 1)
-            if n and before > 0 and int(span * (n + 0.6)) > int(before * (n + 0.6)):
-                keep *= 0.5
-            if keep < 1:
-                logits.copy_((logits.sigmoid() * keep).logit(1e-6))
-        if done % epochs == 0:
+            self._prune(state, ends_epoch)
+            rounds_left = (start + self.full_at * (stop - start) - done) * rounds / epoch
+            self._grow(state, max(rounds_left, 1), context.generator)
+            self._fade(state, context.camera_centers)
+        if ends_epoch:
             state.buffers["importance"].zero_()
         for values in state.statistics.values():
             values.zero_()
 
-    def _prune(self, state: SplatState, by_importance: bool, span: float) -> None:
+    def _prune(self, state: SplatState, by_importance: bool) -> None:
         unwanted = state.params.logit_opacities.sigmoid() < self.min_opacity
         if by_importance:
             importance = state.buffers["importance"].masked_fill(unwanted, 0)
-            least = importance.sort().values[int(self.turnover * state.count)]
-            unwanted |= importance <= least
+            unwanted |= importance <= importance.sort().values[int(self.turnover * state.count)]
         if not unwanted.all():
             state.remove(unwanted)
 
-    def _scores(self, state: SplatState, context: StepContext) -> Tensor:
-        s = state.statistics
-        score = (
-            self.p_abs * (s["absgrad"] + 1e-30).log() - self.p_views * s["views"].clamp_min(1).log()
-        )
-        score += self.p_weight * (s["weight"] + 1e-12).log()
-        if self.p_err:
-            score += self.p_err * (s["error"] + 1e-30).log()
-        score += self.p_opacity * state.params.logit_opacities.sigmoid().log()
-        if self.temperature:
-            score -= (
-                self.temperature
-                * torch.empty_like(score).exponential_(generator=context.generator).log()
-            )
-        return score
+    def _grow(self, state: SplatState, rounds_left: float, generator: torch.Generator) -> None:
+        assert self.max_gaussians is not None
+        wanted = min((self.max_gaussians - state.count) / rounds_left, _MOST_GROWTH * state.count)
+        if count := state.make_room(max(int(wanted), 0)):
+            scores = state.statistics["absgrad"] * state.statistics["error"].clamp_min(0).sqrt()
+            scores /= torch.empty_like(scores).exponential_(generator=generator) ** _TEMPERATURE
+            _split(state, state.ranks.agreed(scores.topk(count).indices.sort().values))
 
-    def _grow(self, state: SplatState, wanted: int, context: StepContext) -> None:
-        count = state.make_room(wanted)
-        if count == 0:
-            return
-        rows = state.ranks.agreed(self._scores(state, context).topk(count).indices.sort().values)
-        p = state.params
-        scales, turn = p.log_scales[rows], quat_to_matrix(p.quats[rows])
-        if self.split == "long":
-            longest = torch.nn.functional.one_hot(scales.argmax(1), 3).to(scales.dtype)
-            shift = (turn * (self.offset * longest * scales.exp())[:, None]).sum(2)
-            along = math.log(1 - self.offset**2) / 2
-            p.log_scales[rows] = scales + math.log(self.others) * (1 - longest) + along * longest
-            p.logit_opacities[rows] = (p.logit_opacities[rows].sigmoid() * self.thin).logit(1e-6)
-            state.buffers["importance"][rows] /= 2
-            copies = state.append(rows)
-            state.params.means[rows] += shift
-            state.params.means[copies] -= shift
-            if self.keep_moments:
-                for v in state.exp_avg_sq:
-                    v[rows] /= 4
-                    v[copies] = v[rows]
-            else:
-                state.clear_moments(rows)
-            return
-        copies = state.append(rows)
-        p = state.params
-        for part in (copies,) if self.split == "child" else (rows, copies):
-            noise = torch.empty_like(scales).normal_(generator=context.generator)
-            p.means[part] += (turn * (scales.exp() * noise)[:, None]).sum(2)
-            p.log_scales[part] -= math.log(1.6)
-            state.clear_moments(part)
+    def _fade(self, state: SplatState, centers: Tensor | None) -> None:
+        means, logits = state.params.means, state.params.logit_opacities
+        opacities = logits.sigmoid() * (1 - self.fade)
+        if centers is not None and self.near_fade:
+            distances = camera_distances(means, centers, subject_distances(means, centers))
+            opacities *= 1 - self.near_fade * (distances < self.clearance)
+        logits.copy_(opacities.logit(1e-6))
+
+
+def _split(state: SplatState, rows: Tensor) -> None:
+    """Cut each of `rows [K]` across its longest axis. The pair keeps the spread along that axis."""
+    params = state.params
+    log_scales = params.log_scales[rows]
+    longest = F.one_hot(log_scales.argmax(1), 3).to(log_scales.dtype)
+    shift = _OFFSET * (quat_to_matrix(params.quats[rows]) * (longest * log_scales.exp())[:, None])
+    along, across = math.log(1 - _OFFSET**2) / 2, math.log(_WIDTH)
+    params.log_scales[rows] = log_scales + across + (along - across) * longest
+    params.logit_opacities[rows] = (params.logit_opacities[rows].sigmoid() * _OPACITY).logit(1e-6)
+    state.buffers["importance"][rows] /= 2
+    state.clear_moments(rows)
+    copies = state.append(rows)
+    state.params.means[rows] += shift.sum(2)
+    state.params.means[copies] -= shift.sum(2)
