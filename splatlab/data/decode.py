@@ -35,6 +35,7 @@ class Source:
     mask_is_inverted: bool = False
     depth: Layer | None = None
     depth_scale: float = 1.0  # training units per stored unit
+    depth_is_guessed: bool = False  # floats, taken for millimetres only because Nerfstudio does
     clear_levels: tuple[int, ...] = ()  # the greys that stand for transparent
     cut: Cut | None = None  # which view, of a photo that is too wide for one
 

@@ -27,8 +27,8 @@ def stem(name: str) -> str:
 class Finder:
     """Looks names up in folder listings, each read once."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, *other_roots: Path) -> None:
+        self.root, self._roots = root, (root, *other_roots)
         self._listings: dict[Path, _Listing] = {}
 
     def locate(
@@ -42,7 +42,7 @@ class Finder:
         """
         parts = [name.split("/") for name in names]
         best: dict[int, list[Path | None]] = {}
-        places = self.sized_folders(folder) + ([] if only else [(1, self.root)])
+        places = self.sized_folders(folder) + ([] if only else [(1, root) for root in self._roots])
         for dropped in range(shared_folders(names) + 1):
             tails = ["/".join(part[dropped:]) for part in parts]
             for factor, place in places:
@@ -54,14 +54,26 @@ class Finder:
 
     def sized_folders(self, folder: str) -> list[tuple[int, Path]]:
         """`folder` and its reduced copies `folder_K`, the largest first."""
-        place = Path(os.path.normpath(self.root / folder))
-        pattern = re.compile(re.escape(_folded(place.name)) + r"(?:_([1-9][0-9]{0,3}))?")
-        return sorted(
-            (int(match[1] or 1), place.parent / name)
-            for key, names in self._listing(place.parent).folders.items()
-            if (match := pattern.fullmatch(key))
-            for name in names
-        )
+        found = []
+        for place in dict.fromkeys(Path(os.path.normpath(root / folder)) for root in self._roots):
+            pattern = re.compile(re.escape(_folded(place.name)) + r"(?:_([1-9][0-9]{0,3}))?")
+            found += sorted(
+                (int(match[1] or 1), place.parent / name)
+                for key, names in self._listing(place.parent).folders.items()
+                if (match := pattern.fullmatch(key))
+                for name in names
+            )
+        return sorted(found, key=lambda sized: sized[0])
+
+    def images_in(self, folder: Path) -> list[str]:
+        """Their names, sorted, without hidden files."""
+        names = (name for names in self._listing(folder).images.values() for name in names)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def folders_with(self, names: Sequence[str]) -> list[Path]:
+        """The roots' subfolders that hold all these files, by their exact names."""
+        folders = (folder for root in self._roots for folder in sorted(root.glob("*/")))
+        return [folder for folder in folders if all((folder / name).is_file() for name in names)]
 
     def find(self, folder: Path, name: str) -> Path | None:
         """The file of that name; failing that, in other letter case, then other extension."""

@@ -52,6 +52,8 @@ class ImageInfo(NamedTuple):
 
 def inspect_image(path: Path) -> ImageInfo:
     """Decode the whole file, at the least cost, to know that it can be decoded."""
+    if path.suffix.lower() == ".npy":
+        return _inspect_array(path)
     with _opened(path) as file:
         orientation, size = _orientation(file), file.size
         if file.format in _TURNED_ON_LOADING and orientation >= 5:
@@ -66,8 +68,7 @@ def inspect_image(path: Path) -> ImageInfo:
         return ImageInfo(*size, orientation, transparent, samples, is_black, is_white, checksum)
 
 
-def inspect_array(path: Path) -> ImageInfo:
-    """The same for a depth map in a `.npy` file."""
+def _inspect_array(path: Path) -> ImageInfo:
     values = _load_npy(path)
     samples = "float" if values.dtype.kind == "f" else "integer"
     return ImageInfo(values.shape[1], values.shape[0], samples=samples)
@@ -110,11 +111,16 @@ def read_depth(path: Path) -> Image.Image:
     return Image.fromarray(np.where((values > 0) & (values < 1e30), values, 0).astype(np.float32))
 
 
-def _load_npy(path: Path) -> np.ndarray:
+def open_array(path: Path) -> np.ndarray:
+    """A `.npy` file, mapped into memory."""
     try:
-        values: np.ndarray = np.lib.format.open_memmap(path, mode="r")
+        return np.lib.format.open_memmap(path, mode="r")
     except (*_DAMAGE, TokenError) as error:
         raise SplatlabError(f"{path}: cannot be read ({error})") from error
+
+
+def _load_npy(path: Path) -> np.ndarray:
+    values = open_array(path)
     if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
         values = values[..., 0] if values.shape[2] == 1 else values[0]
     if values.ndim != 2 or values.size == 0 or values.dtype.kind not in "fiu":

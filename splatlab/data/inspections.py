@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,8 @@ from splatlab.errors import SplatlabError
 from splatlab.files import cache_dir, replacing
 
 log = logging.getLogger(__name__)
+
+Inspect = Callable[[Path], ImageInfo]
 
 WORTH_KEEPING_PIXELS = 2 * 10**9  # smaller scenes are checked in seconds, and leave no trace
 

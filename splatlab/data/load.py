@@ -9,17 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from splatlab.data import limits
+from splatlab.data.checks import check_photos, sees_points
 from splatlab.data.cuts import cuts_of
 from splatlab.data.decode import Source
+from splatlab.data.depth_unit import with_checked_depth
 from splatlab.data.image_circle import with_image_circles
+from splatlab.data.inspections import Inspections
 from splatlab.data.lens import physical_cameras, valid_box
 from splatlab.data.messages import counted, listing
 from splatlab.data.options import SceneOptions
-from splatlab.data.readers.capture import Capture, Shot, Split
+from splatlab.data.readers import side_files
+from splatlab.data.readers.capture import Capture, Shot
 from splatlab.data.readers.detect import read_capture
 from splatlab.data.scene import Photo, Scene
 from splatlab.data.sources import find_sources
-from splatlab.data.world import fit_frame, random_points, usable_points
+from splatlab.data.split import split_photos
+from splatlab.data.world import fit_frame, points_near_cameras, random_points, usable_points
 from splatlab.errors import SplatlabError
 from splatlab.geometry.frame import WorldFrame
 
@@ -47,41 +52,52 @@ def load_scene(options: SceneOptions, *, as_released: bool = False) -> Scene:
 
 
 def _load(path: Path, options: SceneOptions, as_released: bool) -> Scene:
-    capture = read_capture(path, options.reconstruction)
+    capture = read_capture(path, options.reconstruction, options.images, as_released=as_released)
     if not capture.shots:
         raise _nothing_left(capture, capture.rejected)
+    if not as_released:
+        side_files.apply_split_lists(capture)
+        capture.points = side_files.find_points(capture, options.points)
+        capture.points = points_near_cameras(capture)
     frame, scale = fit_frame(capture)
-    usable, skipped = _usable(capture, options, frame, as_released)
+    with Inspections(capture.path) as inspect:
+        sources = find_sources(capture, options, frame.scale, inspect)
+    usable, skipped = _usable(capture, sources, options, as_released)
+    side_files.warn_of_unread_layers({each.views[0].color.path.parent for each in usable})
     if options.depths and not any(each.views[0].depth for each in usable):
         raise SplatlabError(
             f"data.depths is on, but {capture.root} has no depth map for any photo."
         )
-    train, test = _split([each.shot.split for each in usable], options)
-    if not train:
-        raise SplatlabError(
-            f"{capture.path}: no photo is left to train on. data.test_every=0 and "
-            "data.val_every=0 train on all."
-        )
+    if not options.depths and any(each.shot.depth for each in usable):
+        log.info("The scene has depth maps, which data.depths=true would load.")
+
+    split = split_photos([each.shot.split for each in usable], options, capture.path, as_released)
     owners = [index for index, each in enumerate(usable) for _ in each.views]
-    train_ids, test_ids = (
-        tuple(np.flatnonzero(np.isin(owners, part)).tolist()) for part in (train, test)
-    )
+    train_ids, test_ids = (tuple(np.flatnonzero(np.isin(owners, part)).tolist()) for part in split)
     photos = _with_lens_ids([p for each in usable for p in _photos(each, frame)], train_ids)
+
     points = usable_points(capture.points, frame)
-    too_few = len(points.xyz) < limits.MIN_POINTS
-    if too_few:
-        points = random_points([photo.camera for photo in photos], options.random_points)
-    return Scene(
-        photos, train_ids, test_ids, *points, frame, scale, capture.path, tuple(skipped), too_few
+    is_random = len(points.xyz) < limits.MIN_POINTS or not sees_points(photos, points.xyz)
+    if is_random:
+        cameras = [photo.camera for photo in photos]
+        points = random_points(cameras, options.random_points, _depth_range(capture, frame))
+    scene = Scene(
+        photos, train_ids, test_ids, *points, frame, scale, capture.path, tuple(skipped), is_random
     )
+    check_photos(scene, inspect)
+    return with_checked_depth(scene)
+
+
+def _depth_range(capture: Capture, frame: WorldFrame) -> list[float] | None:
+    ranges = [shot.depth_range for shot in capture.shots if shot.depth_range]
+    return (np.median(ranges, axis=0) * frame.scale).tolist() if ranges else None
 
 
 def _usable(
-    capture: Capture, options: SceneOptions, frame: WorldFrame, as_released: bool
+    capture: Capture, results: Sequence[Source | str], options: SceneOptions, as_released: bool
 ) -> tuple[list[_Usable], dict[str, str]]:
     """The usable photos sorted by name, and the cause for each of the others."""
     found, skipped = [], dict(capture.rejected)
-    results = find_sources(capture, options, frame.scale)
     for shot, name, result in zip(capture.shots, capture.relative_names(), results, strict=True):
         if isinstance(result, str):
             skipped[name] = result
@@ -127,23 +143,6 @@ def _with_lens_ids(photos: Sequence[Photo], train_ids: Sequence[int]) -> tuple[P
     trained = {photos[i].shot: lenses[i] for i in train_ids}
     ids = physical_cameras(list(trained.values()), lenses)
     return tuple(replace(p, lens_id=ids[lens]) for p, lens in zip(photos, lenses, strict=True))
-
-
-def _split(own: Sequence[Split | None], options: SceneOptions) -> tuple[tuple[int, ...], ...]:
-    ids = range(len(own))
-    if options.test_every == 0:
-        train, test = list(ids), []
-    elif any(own):
-        train, test = ([i for i in ids if own[i] is part] for part in (Split.train, Split.test))
-    else:
-        train, test = _hold_out(ids, options.test_every)
-    if options.val_every:
-        train, test = _hold_out(train, options.val_every)
-    return tuple(train), tuple(test)
-
-
-def _hold_out(ids: Sequence[int], every: int) -> tuple[list[int], list[int]]:
-    return [i for place, i in enumerate(ids) if place % every], list(ids[::every])
 
 
 def _nothing_left(capture: Capture, skipped: dict[str, str]) -> SplatlabError:

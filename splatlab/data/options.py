@@ -24,13 +24,15 @@ class SceneOptions:
     test_every: int = 8  # 0 trains on all
     val_every: int = 0  # above 0: set the test photos aside, and hold out every Nth of the rest
     alpha: Alpha = Alpha.empty
-    fisheye_fov: float | None = None  # the degrees of a fisheye to use; None: all that it shows
     masks: bool = True
     depths: bool = False
     depth_unit: float | None = None  # scene units per stored unit; None: 0.001, or 1 for floats
     random_points: int = 100_000  # to start from, where the scene has none
     cache_gib: float | None = None  # RAM for decoded photos; None: half of what is free
     disk_cache_gib: float = 50.0  # for all scenes together; used only when RAM is too small
+    mask_folder: str | None = None  # from `path`, where it is not found by itself
+    points: str | None = None  # a PLY file, from `path`, that replaces the scene's points
+    fisheye_fov: float | None = None  # the degrees of a fisheye to use; None: all that it shows
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, rule: str) -> None:

@@ -1,11 +1,13 @@
 """Pair each listed photo with its files: itself, a reduced copy, its mask and its depth map."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from splatlab.data.finder import Finder, stem
+from splatlab.data.messages import listing
 from splatlab.data.options import SceneOptions
 from splatlab.data.readers.capture import Capture, shared_folders
 from splatlab.errors import SplatlabError
@@ -23,14 +25,18 @@ class PhotoFiles(NamedTuple):
 
 def pair_files(capture: Capture, options: SceneOptions) -> list[PhotoFiles | str]:
     """For each shot, its files, or which of them is missing."""
-    finder, shots, folder = Finder(capture.root), capture.shots, options.images or "images"
-    if options.images and not finder.sized_folders(folder):
-        raise SplatlabError(f"data.images: {capture.root / folder} is not a folder.")
+    finder, shots = Finder(*capture.roots), capture.shots
+    for option in ("images", "mask_folder"):
+        if (folder := getattr(options, option)) and not finder.sized_folders(folder):
+            raise SplatlabError(f"data.{option}: {capture.roots[-1] / folder} is not a folder.")
     names = [shot.name for shot in shots]
+    folder = options.images or capture.photo_folder
     by_factor = finder.locate(names, folder, only=bool(options.images))
-    missing = f"not found in {capture.root}"
+    missing = f"not found in {capture.roots[-1]}"
     if not by_factor:
-        return [f"{missing} (data.images=DIR names the photos' folder)"] * len(shots)
+        likely = listing([folder.name for folder in finder.folders_with(names[:1])])
+        remedy = "data.images=DIR names the photos' folder" + f": try {likely}" * bool(likely)
+        return [f"{missing} ({remedy})"] * len(shots)
     # One size serves all, so that deleting a photo drops it even if a reduced copy remains.
     counts = {factor: sum(map(bool, found)) for factor, found in by_factor.items()}
     factor = min(factor for factor, count in counts.items() if 2 * count > max(counts.values()))
@@ -41,7 +47,12 @@ def pair_files(capture: Capture, options: SceneOptions) -> list[PhotoFiles | str
     masks: Sequence[Path | None] = [None] * len(shots)
     depths = masks
     if options.masks:
-        masks = _companions(finder, _MASKS, names, photos, [shot.mask for shot in shots])
+        given = [shot.mask for shot in shots]
+        mask_folder = options.mask_folder or capture.mask_folder
+        masks = _companions(finder, _MASKS, names, photos, given, mask_folder)
+        if not any(masks) and not mask_folder and (found := _mask_folder(finder, given, photos)):
+            log.warning("Using the masks in %s. data.mask_folder=DIR names others.", found)
+            masks = _companions(finder, _MASKS, names, photos, given, str(found))
     if options.depths:
         depths = _companions(finder, _DEPTHS, names, photos, [shot.depth for shot in shots])
 
@@ -52,12 +63,28 @@ def pair_files(capture: Capture, options: SceneOptions) -> list[PhotoFiles | str
         if photo is None:
             results.append(missing)
         elif options.masks and shot.mask and not mask:
-            results.append(f"its mask_path is {missing} (data.masks=false goes without masks)")
+            remedy = "data.mask_folder=DIR names the folder; data.masks=false goes without masks"
+            results.append(f"its mask_path is {missing} ({remedy})")
         elif options.depths and shot.depth and not depth:
             results.append(f"its depth map is {missing} (data.depths=false goes without depth)")
         else:
             results.append(PhotoFiles(photo, factor, small, mask, depth))
     return results
+
+
+def _mask_folder(
+    finder: Finder, given: Sequence[str | None], photos: Sequence[Path | None]
+) -> Path | None:
+    """The only folder that has all the masks that the capture names without a folder."""
+    if not (names := [name for name in given if name]):
+        return None
+    of_photos = {photo.parent for photo in photos if photo}
+    folders = [
+        folder
+        for folder in finder.folders_with(names)
+        if folder not in of_photos and not re.search("image|input|depth|normal", folder.name, re.I)
+    ]
+    return folders[0] if len(folders) == 1 else None
 
 
 def _check_distinct(capture: Capture, photos: Sequence[Path | None]) -> None:
@@ -93,11 +120,13 @@ def _companions(
     names: Sequence[str],
     photos: Sequence[Path | None],
     given: Sequence[str | None],
+    own_folder: str | None = None,  # in place of the convention's
 ) -> list[Path | None]:
     """For each photo the file that the capture names, or else the one that convention does."""
     kind = convention.kind
-    named = _locate_largest(finder, [name for name in given if name], f"{kind}s")
-    folders = [path for name in (f"{kind}s", kind) for _, path in finder.sized_folders(name)]
+    named = _locate_largest(finder, [name for name in given if name], own_folder or f"{kind}s")
+    places = [own_folder] if own_folder else [f"{kind}s", kind]
+    folders = [path for name in places for _, path in finder.sized_folders(name)]
     shared = shared_folders(names)
 
     def by_convention(name: str, photo: Path) -> Path | None:

@@ -1,6 +1,5 @@
 """Check each photo's files, and settle its size and orientation."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from splatlab.data import images
 from splatlab.data.decode import Layer, Source
 from splatlab.data.images import ImageInfo
-from splatlab.data.inspections import Inspections
+from splatlab.data.inspections import Inspect
 from splatlab.data.lens import Lens
 from splatlab.data.options import SceneOptions
 from splatlab.data.pairing import PhotoFiles, pair_files
@@ -16,30 +15,29 @@ from splatlab.data.parallel import map_photos
 from splatlab.data.readers.capture import Capture, Shot
 from splatlab.errors import SplatlabError
 
-Inspect = Callable[[Path], ImageInfo]
-
 
 class _TooSmall(SplatlabError):
     """A wrong option, which stops the run, and not a bad photo, which is skipped."""
 
 
-def find_sources(capture: Capture, options: SceneOptions, world_scale: float) -> list[Source | str]:
+def find_sources(
+    capture: Capture, options: SceneOptions, world_scale: float, inspect: Inspect
+) -> list[Source | str]:
     """For each shot, how to decode it, or why it cannot be used."""
+
+    def source_or_cause(job: tuple[Shot, PhotoFiles | str]) -> Source | str:
+        shot, files = job
+        if isinstance(files, str):
+            return files
+        try:
+            return _source(shot, files, options, world_scale, inspect)
+        except _TooSmall:
+            raise
+        except SplatlabError as error:
+            return str(error)
+
     jobs = list(zip(capture.shots, pair_files(capture, options), strict=True))
-    with Inspections(capture.path) as inspect:
-
-        def source_or_cause(job: tuple[Shot, PhotoFiles | str]) -> Source | str:
-            shot, files = job
-            if isinstance(files, str):
-                return files
-            try:
-                return _source(shot, files, options, world_scale, inspect)
-            except _TooSmall:
-                raise
-            except SplatlabError as error:
-                return str(error)
-
-        return map_photos(source_or_cause, jobs, "Checking photos")
+    return map_photos(source_or_cause, jobs, "Checking photos")
 
 
 def _source(
@@ -60,7 +58,8 @@ def _source(
             return Layer(_fitting(path, extra.height, extra.width, stated), turn)
         return Layer(_fitting(path, extra.width, extra.height, stated))
 
-    source = Source(stated, lens, color, options.alpha if info.transparent else None)
+    alpha = options.alpha if info.transparent or shot.clear_levels else None
+    source = Source(stated, lens, color, alpha, clear_levels=shot.clear_levels)
     if files.mask:
         # Instant NGP paints what moves, where the others paint what to keep.
         inverted = files.mask.name.startswith("dynamic_mask_")
@@ -68,12 +67,17 @@ def _source(
             source, mask=layer(files.mask, inspect(files.mask)), mask_is_inverted=inverted
         )
     if files.depth:
-        is_array = files.depth.suffix.lower() == ".npy"
-        depth = images.inspect_array(files.depth) if is_array else inspect(files.depth)
+        depth = inspect(files.depth)
         if depth.samples == "color":
             raise SplatlabError(f"{files.depth}: a depth map needs one channel of 16 or 32 bits")
-        unit = options.depth_unit or shot.depth_unit or (1 if depth.samples == "float" else 0.001)
-        source = replace(source, depth=layer(files.depth, depth), depth_scale=unit * world_scale)
+        stated_unit, is_float = options.depth_unit or shot.depth_unit, depth.samples == "float"
+        unit = stated_unit or (1 if is_float and not shot.depth_is_nerfstudios else 0.001)
+        source = replace(
+            source,
+            depth=layer(files.depth, depth),
+            depth_scale=unit * world_scale,
+            depth_is_guessed=not stated_unit and is_float and shot.depth_is_nerfstudios,
+        )
     return source
 
 

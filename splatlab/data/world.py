@@ -7,13 +7,14 @@ import numpy as np
 
 from splatlab.data import limits
 from splatlab.data.messages import counted, listing
-from splatlab.data.readers.capture import Capture, Points
+from splatlab.data.readers.capture import NO_POINTS, Capture, Points
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
 
 log = logging.getLogger(__name__)
 
 STRAY_GAP = 10  # a stray camera is this many times farther out than the next
+FOREIGN_CLOUD = 500  # a cloud this many times its radius away is not what the photos show
 FARTHEST_POINT = 1e6  # in training units
 
 
@@ -36,6 +37,14 @@ def fit_frame(capture: Capture) -> tuple[WorldFrame, float]:
 
     depth = _median_distance(capture.points.xyz, mean)
     if radius <= max(1e-3 * depth, 1e-12 * np.abs(mean).max(), 1e-30):
+        if radius > 1e-9 * depth:
+            log.warning(
+                "The cameras are within %.3g of their middle and the points %.3g from it, so they "
+                "count as one viewpoint, as on a tripod. If they moved, the points are in other "
+                "units or coordinates.",
+                radius,
+                depth,
+            )
         # One viewpoint, as on a tripod: only the points can give a unit.
         return WorldFrame(mean, 1 / (depth or 1.0)), 1.1
 
@@ -47,6 +56,26 @@ def fit_frame(capture: Capture) -> tuple[WorldFrame, float]:
     return WorldFrame(mean + focus, float(1 / unit)), float(1.1 * radius / unit)
 
 
+def points_near_cameras(capture: Capture) -> Points:
+    """The capture's points, unless they are a speck in the distance, as in other coordinates."""
+    sample = _finite_sample(capture.points.xyz)
+    if len(sample) < limits.MIN_POINTS:
+        return capture.points
+    centers = np.stack([shot.cam_to_world[:3, 3] for shot in capture.shots])
+    middles = [np.median(each, axis=0) for each in (sample, centers)]
+    sizes = [_median_distance(sample, middles[0]), _median_distance(centers, middles[1])]
+    distance = np.linalg.norm(middles[0] - middles[1])
+    if not sizes[0] or distance < FOREIGN_CLOUD * max(sizes):
+        return capture.points
+    log.warning(
+        "The points are %.3g away from the cameras and only %.3g across, so they are in other "
+        "coordinates, and training starts from random ones. Export both with the same offset.",
+        distance,
+        2 * sizes[0],
+    )
+    return NO_POINTS
+
+
 def _strays(centers: np.ndarray) -> np.ndarray:
     """Cameras `[N]` beyond a wide gap, if they are a quarter of all at most."""
     distances = np.linalg.norm(centers - np.median(centers, axis=0), axis=1)
@@ -55,9 +84,13 @@ def _strays(centers: np.ndarray) -> np.ndarray:
     return distances > (outer[gaps[0]] if len(gaps) else np.inf)
 
 
-def _median_distance(points: np.ndarray, origin: np.ndarray) -> float:
+def _finite_sample(points: np.ndarray) -> np.ndarray:
     sample = points[:: 1 + len(points) // 10_000]
-    sample = sample[(np.abs(sample) < limits.MAX_COORDINATE).all(1)]
+    return sample[(np.abs(sample) < limits.MAX_COORDINATE).all(1)]
+
+
+def _median_distance(points: np.ndarray, origin: np.ndarray) -> float:
+    sample = _finite_sample(points)
     distance = np.median(np.linalg.norm(sample - origin, axis=1)) if len(sample) else 0.0
     return float(distance) if distance > 1e-30 else 0.0
 
@@ -74,7 +107,9 @@ def usable_points(points: Points, frame: WorldFrame) -> Points:
     return Points(xyz[keep], points.rgb[keep])
 
 
-def random_points(cameras: Sequence[Camera], count: int) -> Points:
+def random_points(
+    cameras: Sequence[Camera], count: int, depth_range: Sequence[float] | None = None
+) -> Points:
     """Grey points, each in the view of some camera, and the same at every call."""
     rng = np.random.default_rng(0)
     poses = np.stack([camera.cam_to_world for camera in cameras])
@@ -83,9 +118,10 @@ def random_points(cameras: Sequence[Camera], count: int) -> Points:
     size, focal, principal = np.split(views[chosen], 3, axis=1)
     slopes = (rng.random((count, 2)) * size - principal) / focal
 
-    subject = subject_depths(poses)
-    if subject is None:  # nothing tells the distance, so try many
-        depths = np.exp(rng.uniform(np.log(0.2), np.log(10), count))
+    subject = None if depth_range else subject_depths(poses)
+    if subject is None:
+        near, far = np.log(depth_range or (0.2, 10))  # if nothing tells the distance, try many
+        depths = np.exp(rng.uniform(near, far, count))
     else:
         depths = subject[chosen] * rng.uniform(0.5, 1.5, count)
     local = np.column_stack([slopes, np.ones(count)]) * depths[:, None]

@@ -40,7 +40,10 @@ class Shot:
     split: Split | None = None
     mask: str | None = None
     depth: str | None = None
-    depth_unit: float | None = None
+    depth_unit: float | None = None  # scene units per stored unit
+    depth_is_nerfstudios: bool = False  # then even floats are millimetres
+    clear_levels: tuple[int, ...] = ()  # the greys that stand for transparent
+    depth_range: tuple[float, float] | None = None  # of what it shows, in scene units
 
 
 @dataclass
@@ -50,7 +53,15 @@ class Capture:
     shots: list[Shot] = field(default_factory=list)
     rejected: dict[str, str] = field(default_factory=dict)  # photo's name: place and cause
     points: Points = NO_POINTS
+    outer: Path | None = None  # the scene's folder, where `root` is only the JSON file's
+    photo_folder: str = "images"
+    mask_folder: str | None = None
     _by_name: dict[str, Shot] = field(default_factory=dict)
+
+    @property
+    def roots(self) -> list[Path]:
+        """The folders that names may start from."""
+        return list(dict.fromkeys([self.root, self.outer or self.root]))
 
     def add(self, shot: Shot, where: str) -> None:
         """List a photo. Listing it again is harmless with the same pose, and an error otherwise."""
@@ -87,6 +98,17 @@ def clean_name(name: str, where: str) -> str:
     ):
         raise SplatlabError(f"{where}: {name[:80]!r} is not a file's name.")
     return cleaned
+
+
+def rigid_pose(matrix: np.ndarray, subject: str) -> np.ndarray:
+    """`[4, 4]` without the scale that Blender and Metashape leave in the rotation."""
+    check_position(matrix[:3, 3])
+    left, stretch, right = np.linalg.svd(matrix[:3, :3])
+    if stretch[2] <= 0.95 * stretch[0] or np.linalg.det(left @ right) < 0:
+        raise SplatlabError(f"{subject} mirrors or shears, and does not only rotate")
+    pose = matrix.copy()
+    pose[:3, :3] = left @ right
+    return pose
 
 
 def check_position(position: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from splatlab.data.finder import stem
 from splatlab.data.messages import listing
-from splatlab.data.readers import colmap
+from splatlab.data.readers import colmap, llff
 from splatlab.data.readers.capture import Capture
 from splatlab.data.readers.text import decode_text
 from splatlab.data.readers.transforms import read_transforms
@@ -17,28 +17,57 @@ log = logging.getLogger(__name__)
 
 VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp")
 
+# ScanNet++ keeps its JSON files in `nerfstudio`, beside these folders of photos and of masks.
+_SCANNETPP = {
+    "transforms.json": [("resized_images", "resized_anon_masks"), ("rgb", "rgb_masks")],
+    "transforms_undistorted.json": [
+        ("resized_undistorted_images", "resized_undistorted_masks"),
+        ("undistorted_images", "undistorted_anon_masks"),
+    ],
+}
+_SCANNETPP_FILES = ("nerfstudio/transforms.json", "dslr/nerfstudio/transforms.json")
+
+_CONVERT = "Convert it with Nerfstudio's `ns-process-data {}`."
+_RAW_EXPORTS = {
+    ("keyframes", "*/keyframes", "corrected_cameras"): "This is a raw Polycam export. "
+    + _CONVERT.format("polycam"),
+    ("*.r3d", "rgbd/../metadata", "rgb/../metadata.json"): "This is a raw Record3D export. "
+    + _CONVERT.format("record3d"),
+    ("opensfm", "reconstruction.json"): "This is an OpenDroneMap or OpenSfM project. "
+    + _CONVERT.format("odm"),
+}
+_FILE_HINTS = {
+    ".zip": " Unpack it first.",
+    ".r3d": " It is Record3D's own format: export it as EXR + JPG. " + _CONVERT.format("record3d"),
+}
 _EXPORT_HINTS = {
     (".xml", ".psx", ".psz"): "From Metashape, use File > Export > Export Cameras, as Colmap.",
     (".csv", ".xmp", ".rcproj", ".rsproj"): "From RealityScan, export the registration as COLMAP.",
+    (".sfm", ".mg", ".nvm", ".out"): "Meshroom's, VisualSFM's and Bundler's files are not read.",
     (".db",): "A COLMAP database holds only matches: run `colmap mapper` on it.",
 }
 
 
-def read_capture(path: Path, choice: str | None = None) -> Capture:
+def read_capture(
+    path: Path, choice: str | None = None, photos: str | None = None, *, as_released: bool = False
+) -> Capture:
     """Read the scene at `path`, from the reconstruction `choice` if it has several."""
     if not path.exists():
         raise SplatlabError(f"data.path: {path} does not exist.")
     if path.is_file():
         if path.suffix.lower() in VIDEOS:
             raise SplatlabError(f"data.path: {path} is a video. {_sfm_hint(path)}")
-        if path.suffix.lower() != ".json":
-            raise SplatlabError(f"data.path: {path} is neither a folder nor a JSON file.")
-        return _read_json(path)
+        if path.suffix.lower() not in (".json", ".npy"):
+            hint = _FILE_HINTS.get(path.suffix.lower(), "")
+            raise SplatlabError(f"data.path: {path} is neither a folder nor a JSON file.{hint}")
+        return _read_file(path, path.parent, photos, as_released)
     if choice:
         chosen = path / Path(choice).expanduser()
         if not chosen.exists():
             raise SplatlabError(f"data.reconstruction: {chosen} does not exist.")
-        return _read_json(chosen) if chosen.is_file() else colmap.read_colmap(chosen, path)
+        if chosen.is_dir():
+            return colmap.read_colmap(chosen, path)
+        return _read_file(chosen, path, photos, as_released)
 
     files = {file.name.lower(): file for file in path.iterdir()}
     json_file = files.get("transforms_train.json") or files.get("transforms.json")
@@ -51,20 +80,20 @@ def read_capture(path: Path, choice: str | None = None) -> Capture:
         if json_file:
             log.info("Using %s; data.reconstruction=%s uses that file.", model, json_file.name)
         return colmap.read_colmap(model, scene_root(path))
-    if json_file:
-        capture = _read_json(json_file)
-        if not len(capture.points.xyz) and colmap.is_model(path / "colmap/sparse/0"):
-            log.info("%s has no points; data.reconstruction=colmap/sparse/0 may.", json_file)
-        return capture
+    return _read_file(json_file or _other_file(path, files), path, photos, as_released)
+
+
+def _other_file(folder: Path, files: dict[str, Path]) -> Path:
     others = sorted(
         file for name, file in files.items() if name.endswith(".json") and _has_poses(file)
     )
     if len(others) > 1:
         names = listing([file.name for file in others])
-        raise SplatlabError(f"{path} has cameras in {names}. data.reconstruction=FILE picks one.")
-    if others:
-        return _read_json(others[0])
-    raise _no_scene(path, files)
+        raise SplatlabError(f"{folder} has cameras in {names}. data.reconstruction=FILE picks one.")
+    others += filter(Path.is_file, (folder / name for name in (llff.FILE_NAME, *_SCANNETPP_FILES)))
+    if not others:
+        raise _no_scene(folder, files)
+    return others[0]
 
 
 def _has_poses(path: Path) -> bool:
@@ -74,13 +103,22 @@ def _has_poses(path: Path) -> bool:
         return '"transform_matrix' in decode_text(file.read(2**20))
 
 
-def _read_json(path: Path) -> Capture:
-    if path.name.lower() != "transforms_train.json":
-        return read_transforms(path)
-    files = {file.name.lower(): file for file in path.parent.iterdir()}
-    return read_transforms(
-        path, files.get("transforms_test.json") or files.get("transforms_val.json")
-    )
+def _read_file(path: Path, scene: Path, photos: str | None, as_released: bool) -> Capture:
+    if path.suffix.lower() == ".npy":
+        return llff.read_llff(path, photos)
+    test_path = None
+    if path.name.lower() == "transforms_train.json":
+        files = {file.name.lower(): file for file in path.parent.iterdir()}
+        test_path = files.get("transforms_test.json") or files.get("transforms_val.json")
+    capture = read_transforms(path, test_path, as_released=as_released)
+    capture.outer = scene
+    if path.parent.name == "nerfstudio":
+        for photo_folder, mask_folder in _SCANNETPP.get(path.name, ()):
+            if (path.parents[1] / photo_folder).is_dir():
+                capture.outer = path.parents[1]
+                capture.photo_folder, capture.mask_folder = photo_folder, mask_folder
+                break
+    return capture
 
 
 def _largest_model(sparse: Path) -> Path | None:
@@ -117,11 +155,14 @@ def scene_root(path: Path) -> Path:
 
 
 def _no_scene(path: Path, files: dict[str, Path]) -> SplatlabError:
+    for patterns, hint in _RAW_EXPORTS.items():
+        if any(any(path.glob(pattern)) for pattern in patterns):
+            return SplatlabError(f"{path} cannot be read as it is. {hint}")
     hints = [
         hint for endings, hint in _EXPORT_HINTS.items() if any(n.endswith(endings) for n in files)
     ]
-    patterns = ("*/transforms*.json", "*/cameras.*", "*/*/cameras.*", "*/*/*/cameras.*")
-    if nearby := sorted(str(f.relative_to(path)) for p in patterns for f in path.glob(p)):
+    places = ("*/transforms*.json", "*/cameras.*", "*/*/cameras.*", "*/*/*/cameras.*")
+    if nearby := sorted(str(f.relative_to(path)) for p in places for f in path.glob(p)):
         hints.append(f"Check data.path, or set data.reconstruction: there is {listing(nearby)}.")
     elif footage := _footage(path):
         hints.append(_sfm_hint(footage))

@@ -10,8 +10,10 @@ from splatlab.data import limits
 from splatlab.data.readers.capture import NO_POINTS, Points
 from splatlab.data.readers.text import to_float
 from splatlab.errors import SplatlabError
+from splatlab.geometry.sh import DC
 
 _MAX_HEADER_LINES = 1000
+_SH_DC = ("f_dc_0", "f_dc_1", "f_dc_2")
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {
     name: code
@@ -120,4 +122,7 @@ def _colors(table: np.ndarray, types: dict[str, str]) -> np.ndarray:
             elif kind == "u2" and rgb.max() > 255:
                 rgb = rgb / 257
             return rgb.astype(np.float32).clip(0, 255).round().astype(np.uint8)
+    if all(name in types for name in _SH_DC):  # a trained splat file
+        rgb = np.nan_to_num(np.column_stack([table[name] for name in _SH_DC])) * DC + 0.5
+        return (255 * rgb.clip(0, 1)).round().astype(np.uint8)
     return np.full((len(table), 3), 128, np.uint8)

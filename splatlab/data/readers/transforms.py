@@ -1,7 +1,6 @@
 """`transforms.json`, as NeRF's Blender scenes, Instant NGP, Nerfstudio and RealityScan write it."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,37 +8,57 @@ import numpy as np
 
 from splatlab.data import limits
 from splatlab.data.finder import Finder
-from splatlab.data.messages import counted
+from splatlab.data.messages import listing
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import (
     NO_POINTS,
     Capture,
     Points,
     Shot,
-    Split,
-    check_position,
     clean_name,
+    rigid_pose,
 )
-from splatlab.data.readers.json_fields import Fields, find_name, find_number, finite
+from splatlab.data.readers.json_fields import Fields, find_flag, find_name, find_number, finite
 from splatlab.data.readers.json_file import read_json
 from splatlab.data.readers.ply import read_ply_points
-from splatlab.data.readers.transforms_lens import read_lens
+from splatlab.data.readers.side_files import assign_split
+from splatlab.data.readers.transforms_lens import LENS_KEYS, is_lens_model, read_lens
 from splatlab.errors import SplatlabError
 
 log = logging.getLogger(__name__)
 
-_OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0])  # the camera's y and z axes turn round
+_OPENGL_TO_OPENCV = np.array([1.0, -1.0, -1.0, 1.0])  # the camera's y and z axes turn round
+_CLEAR_LEVELS = {"black_transparent": 0, "white_transparent": 255}
+_KEYS_READ = {
+    *LENS_KEYS,
+    *_CLEAR_LEVELS,
+    *("frames", "test_frames", "train_filenames", "val_filenames", "test_filenames", "is_bad"),
+    *("file_path", "mask_path", "depth_file_path", "depth_path", "integer_depth_scale"),
+    *("transform_matrix", "transform_matrix_start"),
+    *("ply_file_path", "applied_transform", "applied_scale"),
+}
+# Notes, and settings of other trainers: they say nothing about the photos or the cameras.
+_KEYS_WITHOUT_EFFECT = {
+    *("aabb", "aabb_scale", "aabb_range", "render_aabb", "scale", "offset", "up"),
+    *("orientation_override", "n_extra_learnable_dims", "importance_sampling", "sharpen"),
+    *("enable_depth_loading", "has_mask", "sharpness", "rotation", "colmap_im_id", "timestamp"),
+}
 
 
-def read_transforms(path: Path, test_path: Path | None = None) -> Capture:
+def read_transforms(
+    path: Path, test_path: Path | None = None, *, as_released: bool = False
+) -> Capture:
     """Read `path`, and the held-out frames from `test_path` if the split is in two files."""
-    capture = Capture(path, path.parent)
-    document, train = _read_frames(path, capture)
+    capture, document = Capture(path, path.parent), _read_document(path)
+    _warn_of_unread_keys(document, path)
+    train = _add_frames(capture, document, "frames", path, as_released)
     if test_path:
-        test = _read_frames(test_path, capture)[1]
+        test = _add_frames(capture, _read_document(test_path), "frames", test_path, as_released)
+    elif document.get("test_frames") and not as_released:
+        test = _add_frames(capture, document, "test_frames", path, as_released)
     else:
         train, test = _listed_split(document, path, train)
-    _assign_split(capture, train, test)
+    assign_split(capture, train, test)
     capture.points = _read_points(document, path)
     return capture
 
@@ -72,25 +91,54 @@ def _read_document(path: Path) -> Fields:
     return document
 
 
-def _read_frames(path: Path, capture: Capture) -> tuple[Fields, set[str]]:
-    """Add the file's frames to `capture`. Return its content and its photos' names."""
-    document = _read_document(path)
+def _add_frames(
+    capture: Capture, document: Fields, key: str, path: Path, keeps_bad: bool
+) -> set[str]:
+    """Returns the names of their photos."""
+    if not isinstance(document[key], list):
+        raise SplatlabError(f'{path}: "{key}" must be a list.')
     names = set()
-    for index, frame in enumerate(document["frames"]):
-        where = f"{path}, frames[{index}]"
+    for index, frame in enumerate(document[key]):
+        where = f"{path}, {key}[{index}]"
         if not isinstance(frame, dict) or not (name := find_name(frame, ["file_path"], where)):
             raise SplatlabError(f'{where}: expected an object with a "file_path".')
         names.add(name)
+        scopes = [frame, document]
         mask = find_name(frame, ["mask_path"], where)
         depth = find_name(frame, ["depth_file_path", "depth_path"], where)
         try:
-            unit = find_number([document], "integer_depth_scale")
-            shot = Shot(name, read_lens([frame, document]), _pose(frame), None, mask, depth, unit)
+            if find_flag([frame], "is_bad") and not keeps_bad:
+                raise SplatlabError('marked "is_bad"')
+            shot = Shot(
+                name,
+                read_lens(scopes),
+                _pose(frame),
+                mask=mask,
+                depth=depth,
+                depth_unit=find_number(scopes, "integer_depth_scale"),
+                depth_is_nerfstudios="depth_file_path" in frame,
+                clear_levels=tuple(v for k, v in _CLEAR_LEVELS.items() if find_flag(scopes, k)),
+            )
         except SplatlabError as error:
             capture.rejected[name] = f"{path}: {error}"
             continue
         capture.add(shot, where)
-    return document, names
+    return names
+
+
+def _warn_of_unread_keys(document: Fields, path: Path) -> None:
+    scopes = [document, *(frame for frame in document["frames"] if isinstance(frame, dict))]
+    known = _KEYS_READ | _KEYS_WITHOUT_EFFECT
+    unread = {
+        key[:40]
+        for scope in scopes
+        for key, value in scope.items()
+        if (key not in known or (key == "model" and not is_lens_model(value)))
+        and (any(value) if isinstance(value, list) else value)
+    }
+    if unread:
+        keys = listing(sorted(unread), 20)
+        log.warning("%s has keys that splatlab does not use: %s.", path, keys)
 
 
 def _listed_split(document: Fields, path: Path, names: set[str]) -> tuple[set[str], set[str]]:
@@ -109,29 +157,9 @@ def _listed_split(document: Fields, path: Path, names: set[str]) -> tuple[set[st
     return listed("train_filenames") or names - test, test
 
 
-def _assign_split(capture: Capture, train: set[str], test: set[str]) -> None:
-    if test and train <= test:
-        log.warning("%s tests on all its training photos, so its split is ignored.", capture.path)
-        return
-    if not test and train >= {shot.name for shot in capture.shots}:
-        return
-    if both := train & test:
-        count = counted(len(both), "photo")
-        log.warning("%s lists %s for both training and testing: held out.", capture.path, count)
-    parts = dict.fromkeys(train, Split.train) | dict.fromkeys(test, Split.test)
-    capture.shots = [replace(s, split=parts.get(s.name, Split.unused)) for s in capture.shots]
-
-
 def _pose(frame: Fields) -> np.ndarray:
     key = "transform_matrix_start" if "transform_matrix_start" in frame else "transform_matrix"
-    matrix = _affine(frame.get(key), key)
-    check_position(matrix[:3, 3])
-    # Blender and Metashape leave their object's or chunk's scale in the rotation.
-    left, stretch, right = np.linalg.svd(matrix[:3, :3])
-    if stretch[2] <= 0.95 * stretch[0] or np.linalg.det(left @ right) < 0:
-        raise SplatlabError(f'"{key}" mirrors or shears, and does not only rotate')
-    matrix[:3, :3] = left @ right * _OPENGL_TO_OPENCV
-    return matrix
+    return rigid_pose(_affine(frame.get(key), key), f'"{key}"') * _OPENGL_TO_OPENCV
 
 
 def _affine(rows: Any, key: str) -> np.ndarray:

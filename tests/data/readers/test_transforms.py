@@ -147,8 +147,8 @@ def test_a_missing_point_cloud_is_reported(tmp_path, caplog):
 def test_a_colmap_model_in_sparse_comes_before_the_json_file(tmp_path):
     write_transforms(write_colmap(tmp_path))
     assert load(tmp_path).reconstruction == tmp_path / "sparse/0"
-    assert load(tmp_path, reconstruction="transforms.json").points_are_random
-    assert load(tmp_path / "transforms.json").points_are_random
+    assert load(tmp_path, reconstruction="transforms.json").reconstruction.suffix == ".json"
+    assert_is_the_standard_scene(load(tmp_path / "transforms.json"))
 
 
 def test_a_realityscan_export_has_any_name_windows_paths_and_per_frame_lenses(tmp_path):
