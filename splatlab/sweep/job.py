@@ -29,6 +29,7 @@ from splatlab.run_folder import RunFolder
 from splatlab.sweep.gpu_slots import claim_gpu
 from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
 from splatlab.sweep.plan import Job
+from splatlab.sweep.requeue import allow_requeue_by_slurm, is_under_submitit
 
 log = logging.getLogger("splatlab.sweep.job")  # also as `__main__`
 
@@ -49,6 +50,7 @@ class Task:
         hydra, sweep = cast(DictConfig, HydraConfig.get()), self.folders.sweep
         path = sweep / str(hydra.sweep.subdir)
         path, config = (path, self.planned[path]) if self.planned else self._place(composed, hydra)
+        allow_requeue_by_slurm()
         if self.gpus:
             claim_gpu(sweep, tuple(self.gpus))
 
@@ -102,7 +104,7 @@ def _run(config: RunConfig, folder: RunFolder) -> float | None:
         record.write(folder.path, "stopped", str(stop).partition(" Go on")[0])
         if stop.signal == REQUEUE:
             signal.raise_signal(stop.signal)  # the checkpoint is saved: now submitit may requeue
-        if stop.signal != signal.SIGTERM or not _is_under_submitit():
+        if stop.signal != signal.SIGTERM or not is_under_submitit():
             raise
     except Exception as error:
         reason, trace = str(error), traceback.format_exc()
@@ -156,10 +158,6 @@ def _going_on(config: RunConfig, record: JobRecord, folder: RunFolder) -> RunCon
 
 def _psnr(folder: RunFolder) -> float | None:
     return json.loads(folder.metrics.read_text())["psnr"]
-
-
-def _is_under_submitit() -> bool:
-    return REQUEUE is not None and callable(signal.getsignal(REQUEUE))
 
 
 def _needs_gpu(config: RunConfig) -> bool:

@@ -55,6 +55,7 @@ def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
         jobs = grid_jobs(app, combinations or [])
         swept |= {key.lstrip("+") for key in shared.hydra.sweeper.get("params") or ()}
         gpus = _gpus_to_share(shared.hydra.launcher)
+        _check_one_task(shared.hydra.launcher)
     warn_of_idle_settings([(job.overrides, job.config) for job in jobs])
     if sweep.is_relative_to(Path("multirun").absolute()):  # Hydra's default
         for scene in {job.config.data.path for job in jobs} or {shared.data.path}:
@@ -86,6 +87,15 @@ def _check_plugins(overrides: Sequence[Override]) -> None:
                 if str(override.value()).startswith(name):
                     found = any(metadata.distributions(name=package))
                     require(found, f"{override.input_line} needs `pip install {package}`.")
+
+
+def _check_one_task(launcher: DictConfig) -> None:
+    for key in ("nodes", "tasks_per_node"):
+        require(
+            launcher.get(key, 1) == 1,
+            f"hydra.launcher.{key} must be 1: each job of a sweep starts its own ranks, on one "
+            "machine. For N GPUs a job, set hydra.launcher.gpus_per_node=N trainer.devices=N.",
+        )
 
 
 def _settle_folder(shared: DictConfig, named: Collection[str]) -> Path:

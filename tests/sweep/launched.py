@@ -49,3 +49,24 @@ class Meeting:
             assert time.monotonic() < deadline
             time.sleep(0.05)
         return 0 * gaussians.means.sum()
+
+
+class SlowUntilRequeued:
+    """Makes `marker` in its third step under Slurm, and dawdles until Slurm restarts its job."""
+
+    def __init__(self, marker):
+        self.marker, self.calls = Path(marker), 0
+
+    def __call__(self, gaussians):
+        self.calls += 1
+        if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+            time.sleep(1)
+            if self.calls == 3:
+                self.marker.touch()
+        return 0 * gaussians.means.sum()
+
+
+def loss(name, **settings):
+    """The overrides that add one of these."""
+    keys = {"_target_": f"{__name__}.{name}", **settings}
+    return [f"+model.losses.probe.{key}='{value}'" for key, value in keys.items()]

@@ -1,6 +1,8 @@
 """Hydra's plugins, for real."""
 
 import os
+import signal
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -8,18 +10,14 @@ import pytest
 from omegaconf import OmegaConf
 
 from splatlab.cli import main
+from splatlab.sweep import job as sweep_job
 from tests.run.runs import arguments, assert_same_model, metrics_of, run
-from tests.sweep.launched import first_steps, starts
+from tests.sweep.launched import first_steps, loss, starts
 
 
 @pytest.fixture(autouse=True)
 def workers_find_the_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-
-
-def loss(name, **settings):
-    keys = {"_target_": f"tests.sweep.launched.{name}", **settings}
-    return [f"+model.losses.probe.{key}='{value}'" for key, value in keys.items()]
 
 
 def test_joblib_gives_each_worker_a_gpu_of_its_own(scene, tmp_path, monkeypatch, capsys):
@@ -44,6 +42,27 @@ def test_submitit_requeues_from_the_checkpoint(scene, tmp_path):
     assert first_steps(tmp_path / "sweep/0") == [0, 3, 4]
     run(scene, tmp_path / "unbroken", *preempted)
     assert_same_model(tmp_path / "sweep/0", tmp_path / "unbroken")
+
+
+def test_a_job_that_slurm_has_requeued_already_is_not_failed(tmp_path, monkeypatch):
+    def requeue(*_):
+        raise subprocess.CalledProcessError(1, "scontrol requeue")
+
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setattr(sweep_job, "train", lambda _: signal.raise_signal(signal.SIGUSR2))
+    before = signal.signal(signal.SIGUSR2, requeue)
+    try:
+        with pytest.raises(SystemExit):  # which submitit does not store as a result
+            main(["train", "-m", f"out={tmp_path}"])
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+
+
+def test_submitit_may_not_start_a_job_twice(capsys):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2"]
+    assert main(["train", "-m", *launcher]) == 1
+    assert "tasks_per_node must be 1" in capsys.readouterr().err
 
 
 def test_optuna_finds_the_best_trial_on_a_validation_split(scene, tmp_path, capsys):
