@@ -46,10 +46,11 @@ def layered(
         beneath = _without_replaced_groups(escaped(saved), _merged(written, classes))
     elif choices.get("recipe") == "auto":
         choices.recipe = recipe = _automatic_recipe(asked)
-        choices.strategy = choices.get("strategy") or choices.get(
-            f"strategy@automatic.{recipe}.strategy"
-        )
         beneath = candidates[recipe]
+        if choices.get("strategy"):  # as in a named recipe, it takes the place of the recipe's
+            beneath.get("strategy", {}).pop("_target_", None)
+        else:
+            choices.strategy = choices.get(f"strategy@automatic.{recipe}.strategy")
     else:
         beneath = {}
 

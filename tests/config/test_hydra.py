@@ -24,6 +24,7 @@ class Own(DefaultStrategy):
 def own_files(tmp_path, monkeypatch):
     files = {
         "strategy/small": f"_target_: {__name__}.Own\nmax_gaussians: 500000",
+        "strategy/classless": "reset_every: 70",
         "trainer/short": "max_steps: 7",
         "experiment/mine": "# @package _global_\ndefaults: [override /strategy: mcmc]\nseed: 5",
         "callbacks/stop": "stop: {_target_: lightning.pytorch.callbacks.EarlyStopping}",
@@ -50,6 +51,8 @@ def printed(capsys):
     [
         ("strategy=small", "strategy.max_gaussians", 500_000),
         ("strategy=small strategy.max_gaussians=9", "strategy.max_gaussians", 9),
+        ("strategy=classless", "strategy.reset_every", 70),
+        ("strategy.reset_every=70", "strategy.reset_every", 70),
         ("trainer=short", "trainer.max_steps", 7),
         ("+experiment=mine", "seed", 5),
         ("+experiment=mine", "strategy.noise_lr", 5e5),
