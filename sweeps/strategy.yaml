@@ -1,7 +1,7 @@
-# Which densification gives more for its time and memory? For equal terms, give both one
+# Which densification gives more for its time and memory? For equal terms, give them one
 # strategy.max_gaussians.
 hydra:
   sweeper:
     params:
       seed: 0,1
-      strategy: default,mcmc
+      strategy: default,mcmc,guided

@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 _TRAIN_HELP = """\
 common overrides (--cfg prints every key):
   data.path=DIR            a COLMAP or transforms.json scene; without it, the built-in demo
+  recipe=preview|quality   sooner or better than the default, fast; reference is gsplat's
   data.grid=N|auto         train in N×N tiles
   data.downscale=K         at 1/K of the cameras' size
   tiling=exact|per_tile    one update a photo, or one a tile
-  strategy=default|mcmc    densification; strategy.max_gaussians=N caps it
+  strategy=guided|mcmc     or default: densification; strategy.max_gaussians=N caps it
   kernels=auto|fused|stock splatlab's CUDA kernels, or only gsplat's and torch's
-  recipe=fast|reference    a bundle of settings, which overrides beat; also demo, for a CPU
   model=nerf               a NeRF in place of splats
-  model.bilagrid=true      correct exposure
+  model.bilagrid=true      correct each photo's colours with a bilateral grid
   model.pose_opt=true      refine the cameras
   trainer.max_steps=N      the run's length
   trainer.devices=N        share each photo's tiles among N GPUs; also trainer.num_nodes
@@ -33,7 +33,7 @@ common overrides (--cfg prints every key):
   logger=wandb|csv         or tensorboard; wandb is offline until you `wandb login`
   out=DIR                  the run's folder; by default under outputs/
   overwrite=true           replace the run that is in it
-  resume=PATH              go on from a run folder or a checkpoint
+  resume=PATH              continue from a run folder or a checkpoint
   repeat=DIR               a new run with that run's settings
 
 examples:
@@ -63,6 +63,7 @@ def register(commands: Commands) -> None:
     add("-cp", "--config-path", metavar="DIR", help="also find configs here, before splatlab's")
     add("-cn", "--config-name", default="config", metavar="NAME", help="the primary config")
     add("-sc", "--shell-completion", action="store_true", help="with install=bash, fish or zsh")
+    add("--hydra-help", action="help", help=argparse.SUPPRESS)
 
 
 def _train(arguments: argparse.Namespace) -> None:

@@ -22,7 +22,7 @@ from tests.run.test_nerf import TINY
 from tests.sweep.launched import first_steps
 
 # Those that a CPU runs, and those that it skips.
-JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (2, 0)}
+JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (3, 0)}
 
 
 @pytest.fixture
