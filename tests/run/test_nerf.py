@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +111,21 @@ def test_a_gpu_run_resumes_and_scores_alike_on_a_cpu(scene, tmp_path, marching):
     metrics = runs.resume(tmp_path, "trainer.max_steps=12", "data.rays.source=generated")
     on_cpu = evaluate(tmp_path, ["trainer.accelerator=cpu"])["mean"]["psnr"]
     assert metrics["steps"] == 12 and on_cpu == pytest.approx(metrics["psnr"], abs=0.2)
+
+
+def test_the_correction_that_splats_take_trains_on_rays_and_is_saved(scene, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    look = "+model.corrections.look._target_=appearance_network.Appearance"
+    whole = run(scene, tmp_path / "whole", look)
+    network = runs.saved(tmp_path / "whole")["model"]["network"]
+    assert network["corrections.parts.0.output.bias"].all()
+    with pytest.raises(Stopped):
+        run(scene, tmp_path / "parts", look, callbacks=[runs.signal_at(1, signal.SIGTERM)])
+    runs.resume(tmp_path / "parts")
+    runs.assert_same_model(tmp_path / "whole", tmp_path / "parts")
+    assert evaluate(tmp_path / "parts")["mean"]["psnr"] == whole["psnr"]
+    with pytest.raises(SplatlabError, match="a Correction works on tiles"):
+        run(scene, tmp_path / "no", "+model.corrections.x._target_=splatlab.Correction")
 
 
 def test_a_finished_run_refuses_what_needs_splats_or_another_field(scene, tmp_path):

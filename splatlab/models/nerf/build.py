@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 
 from splatlab.checkpoint import Checkpoint
+from splatlab.config.convert import instantiate_all
 from splatlab.config.schema import DataConfig, RunConfig
+from splatlab.corrections.base import Correction
 from splatlab.data.rays.error_map import ErrorMap
 from splatlab.data.rays.options import Sampling
 from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.data.scene import Scene
 from splatlab.errors import require
-from splatlab.models.nerf.corrections import RayGrids, RayPoses
+from splatlab.models.nerf.corrections import RayGrids, RayModules, RayPoses
 from splatlab.models.nerf.model import NerfModel
 from splatlab.models.nerf.scaled_adam import ParameterGroup, ScaledAdam
 from splatlab.nerf.bounds import fit_box
@@ -70,7 +72,7 @@ def build_model(
     parameters, adam = [p for field in fields for p in field.parameters()], config.adam
     groups = [ParameterGroup("fields", parameters, adam.rate, adam.weight_decay, adam.beta2)]
 
-    grids = poses = error_map = None
+    grids = poses = modules = error_map = None
     if shared.bilagrid:
         grids = RayGrids(photos, shared.grids, kernels.bilagrid is Op.cuda).to(device)
         groups.append(ParameterGroup("grids", grids.parameters(), grids.lr))
@@ -79,6 +81,9 @@ def build_model(
         groups.append(
             ParameterGroup("poses", poses.parameters(), poses.lr, shared.poses.weight_decay)
         )
+    if own := instantiate_all("model.corrections", shared.corrections, torch.nn.Module, Correction):
+        modules = RayModules(own, len(photos)).to(device)
+        groups += modules.groups()  # last, so that a run also opens without them
     if rays.sampler is Sampling.adaptive:
         error_map = ErrorMap(len(photos), rays.adaptive).to(device)
 
@@ -91,6 +96,7 @@ def build_model(
         shared.depth_weight,
         grids,
         poses,
+        modules,
         error_map,
         ScaledAdam(groups, device, half),
         Schedule(run.trainer.max_steps, run.trainer.nominal_steps),

@@ -1,6 +1,7 @@
-"""Exposure correction and pose refinement for rays, which come from all photos at once."""
+"""Corrections of colour and pose for rays, which come from all photos at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from splatlab.corrections.bilateral_grid import GridConfig
 from splatlab.corrections.poses import PoseConfig
 from splatlab.data.rays.batch import RayBatch
 from splatlab.data.rays.photos import TrainingPhotos
+from splatlab.errors import SplatlabError, require
+from splatlab.models.nerf.scaled_adam import ParameterGroup
 from splatlab.ops.bilagrid import library, twins
 from splatlab.ops.pose_deltas import refined_cam_to_world
 
@@ -95,3 +98,38 @@ class RayPoses(nn.Module):
 
     def lr(self, step: int, progress: float) -> float:
         return self._config.lr * self._config.final_lr_fraction**progress
+
+
+class RayModules(nn.Module):
+    """The user's `model.corrections`, each `(rgb, photo, xy) -> rgb`, as splats take them too."""
+
+    def __init__(self, parts: Mapping[str, object], photos: int) -> None:
+        super().__init__()
+        self.names, self.parts = list(parts), nn.ModuleList()
+        for name, part in parts.items():
+            if not isinstance(part, nn.Module):
+                raise SplatlabError(
+                    f"With model=nerf, model.corrections.{name} must be an nn.Module: a "
+                    "Correction works on tiles, and a NeRF trains on rays."
+                )
+            if callable(setup := getattr(part, "setup", None)):
+                setup(photos)
+            self.parts.append(part)
+
+    def forward(self, rgb: Tensor, rays: RayBatch) -> Tensor:
+        for name, part in zip(self.names, self.parts, strict=True):
+            rgb = part(rgb, rays.image_ids, rays.xy)
+            require(
+                isinstance(rgb, Tensor) and rgb.shape == rays.colors.shape,
+                f"model.corrections.{name} must return colours of its input's shape.",
+            )
+        return rgb
+
+    def groups(self) -> Iterator[ParameterGroup]:
+        for name, part in zip(self.names, self.parts, strict=True):
+            rate = partial(_constant, getattr(part, "lr", 1e-3))
+            yield ParameterGroup(f"corrections.{name}", part.parameters(), rate)
+
+
+def _constant(rate: float, step: int, progress: float) -> float:
+    return rate

@@ -15,7 +15,7 @@ from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.data.scene import Scene
 from splatlab.errors import require
 from splatlab.geometry.frame import WorldFrame
-from splatlab.models.nerf.corrections import RayGrids, RayPoses
+from splatlab.models.nerf.corrections import RayGrids, RayModules, RayPoses
 from splatlab.models.nerf.scaled_adam import ScaledAdam
 from splatlab.nerf import losses
 from splatlab.nerf.config import NerfConfig
@@ -40,6 +40,7 @@ class NerfModel:
     depth_weight: float
     grids: RayGrids | None
     poses: RayPoses | None
+    corrections: RayModules | None
     error_map: ErrorMap | None
     optimizer: ScaledAdam
     schedule: Schedule
@@ -54,6 +55,8 @@ class NerfModel:
         self.last_marched: list[Marched] = []
         parts = {"grids": self.grids, "poses": self.poses, "error_map": self.error_map}
         self.network = nn.ModuleDict({name: part for name, part in parts.items() if part})
+        if self.corrections:
+            self.network["corrections"] = self.corrections
         self.network["fields"] = nn.ModuleList(self.fields)
 
         optional = {"depth": self.depth_weight, "mask": self.config.mask_weight, "tv": self.grids}
@@ -111,6 +114,8 @@ class NerfModel:
         with stage("loss"):
             if self.grids:
                 marched = marched._replace(rgb=self.grids(marched.rgb, rays))
+            if self.corrections:
+                marched = marched._replace(rgb=self.corrections(marched.rgb, rays))
             errors = {"mse": losses.color_error(marched, rays, self._background(scene, rays))}
             if self.depth_weight:
                 errors["depth"] = self.depth_weight * losses.depth_error(marched, rays)
@@ -154,13 +159,15 @@ class NerfModel:
                 f"{scene.reconstruction} is not the scene that the run was trained on: its cameras "
                 "stand elsewhere.",
             )
-        own = self.network.state_dict()
-        shapes = [{key: value.shape for key, value in s.items()} for s in (own, saved["network"])]
+        own, network = self.network.state_dict(), saved["network"]
+        if not self.corrections:  # only training needs them
+            network = {k: v for k, v in network.items() if not k.startswith("corrections.")}
+        shapes = [{key: value.shape for key, value in s.items()} for s in (own, network)]
         require(
             shapes[0] == shapes[1],
-            "The saved field is of another kind than these settings and photos ask for.",
+            "The saved field or its corrections are of another kind than these settings ask for.",
         )
-        self.network.load_state_dict(saved["network"])
+        self.network.load_state_dict(network)
         self.optimizer.load_state_dict(saved["optimizer"])
         self.steps_done, self.pixels_seen = saved["steps_done"], saved["pixels_seen"]
         self.ray_counts = list(saved["ray_counts"])

@@ -99,7 +99,7 @@ class NerfModule(RunModule):
 
     @property
     def corrects_colors(self) -> bool:
-        return self.model.grids is not None
+        return self.model.grids is not None or self.model.corrections is not None
 
     def refined_cameras(self) -> list[Camera] | None:
         if self.model.poses is None:
@@ -121,7 +121,7 @@ class NerfModule(RunModule):
         return {"field": "; ".join(fields), "rays": rays.source.name + workers}
 
     def kernels(self) -> dict[str, str]:
-        return self._kernels.in_use(self.corrects_colors)
+        return self._kernels.in_use(self.model.grids is not None)
 
     def curves(self) -> dict[str, float]:
         marched = self.model.last_marched

@@ -65,7 +65,9 @@ class ScaledAdam:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """The settings stay this run's. A scale that a run of bad steps has ruined starts anew."""
-        self._adam.load_state_dict(self._adam.state_dict() | {"state": saved["moments"]})
+        count = sum(len(group["params"]) for group in self._adam.param_groups)
+        moments = {index: state for index, state in saved["moments"].items() if index < count}
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
         scaler = self._scaler.state_dict()
         scaler["scale"] = saved["loss_scale"] if saved["loss_scale"] >= 1 else _FIRST_SCALE
         scaler["_growth_tracker"] = saved["steps_at_scale"] % scaler["growth_interval"]
