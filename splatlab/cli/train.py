@@ -1,8 +1,11 @@
 """`splatlab train`."""
 
 import argparse
+import gc
+import importlib
 import logging
 import shlex
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -68,6 +71,7 @@ def register(commands: Commands) -> None:
 
 def _train(arguments: argparse.Namespace) -> None:
     started = time.monotonic()  # before the imports, which `total_seconds` includes
+    _import_quickly("splatlab.config.loader")
     from splatlab.config.loader import composing
     from splatlab.config.overrides import with_text_quoted
     from splatlab.sweep import hydra_app
@@ -106,9 +110,21 @@ def _run(composer: "Composer", lines: list[str], started: float) -> None:
     config = single_run(composed)
     if not config.out and not config.resume:
         keep_out_of_scene(config.data.path)
-    from splatlab.run.train import train  # Lightning takes seconds to import: check first
+    _import_quickly("splatlab.run.train")  # Lightning takes seconds to import: check first
+    from splatlab.run.train import train
 
     return HydraApp(composer, composed).run(lambda _: train(config, started=started))
+
+
+def _import_quickly(module: str) -> None:
+    """The garbage collector would take a quarter of the time, and visit these objects again."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def _for_this_node(lines: list[str]) -> list[str]:
