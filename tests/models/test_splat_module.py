@@ -8,9 +8,13 @@ from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.module import SplatModule
+from splatlab.models.splat.precompile import expected_kernels
+from splatlab.ops.kernel import Kernel
+from splatlab.ops.variants import KernelConfig
 from splatlab.run.train import train
 from splatlab.splats.fused import FusedBackend
 from splatlab.training.device import fresh_gpu
+from tests.emulator import emulated
 from tests.splats.cases import assert_near, random_camera
 
 CPU = torch.device("cpu")
@@ -112,6 +116,25 @@ def test_a_fused_run_follows_its_stock_twin(kernel_device, strategy):
         module.model.strategy.max_gaussians = 330
     assert_near(take_steps(fused, 7), take_steps(stock, 7), 5e-3)
     assert fused.model.state.count == stock.model.state.count > 300
+
+
+def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch):
+    """If this fails after a change to a kernel's macros, follow it in `expected_kernels`."""
+    resolve, launch, launched = KernelConfig.resolve, Kernel.__call__, set()
+
+    def noted(kernel, *arguments, **options):
+        launched.add((kernel.file, *sorted(kernel.defines.items())))
+        launch(kernel, *arguments, **options)
+
+    monkeypatch.setattr(KernelConfig, "resolve", lambda self, *_: resolve(self, on_gpu=True))
+    monkeypatch.setattr(Kernel, "__call__", noted)
+    config = compose([*SMALL, "recipe=fast"])
+    with emulated():
+        module = SplatModule.from_config(config, CPU)
+        take_steps(module, 1)
+        module.evaluate(module.data.whole_view(0)).scores  # noqa: B018
+    expected = expected_kernels(config, module.model.kernels)
+    assert launched == {(kernel.file, *sorted(kernel.defines.items())) for kernel in expected}
 
 
 @pytest.mark.gpu

@@ -19,6 +19,8 @@ from splatlab.losses import ImageLoss
 from splatlab.models.splat.assembly import assemble_splats
 from splatlab.models.splat.data_module import TileDataModule
 from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.precompile import expected_kernels
+from splatlab.ops.kernel import compile_in_background
 from splatlab.schedule import Schedule
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.scenes import open_scene
@@ -34,7 +36,8 @@ def build_parts(
     ranks: Ranks,
 ) -> tuple[SplatModel, TileDataModule]:
     data, on_gpu = config.data, device.type == "cuda"
-    config.kernels.resolve(on_gpu, config.model.is_packed)  # refuse before the scene loads
+    kernels = config.kernels.resolve(on_gpu, config.model.is_packed)  # refuse before loading
+    compile_in_background(expected_kernels(config, kernels), device)
     losses = instantiate_all("model.losses", config.model.losses, ImageLoss, Callable)
     corrections = instantiate_all("model.corrections", config.model.corrections, Module, Correction)
     scene = open_scene(data, device, checkpoint)
