@@ -4,13 +4,13 @@ import argparse
 import gc
 import importlib
 import logging
-import shlex
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from splatlab.cli.commands import Commands, user_path
+from splatlab.cli.results import summarise
 from splatlab.errors import require
 
 if TYPE_CHECKING:
@@ -149,18 +149,13 @@ def _sweep(composer: "Composer", lines: list[str]) -> None:
 
     outcome = multirun(composer, lines)
     try:
-        _summarise(outcome.folder)
+        _summarise(outcome.folder, lines)
     finally:
         require(outcome.failure is None, str(outcome.failure))
 
 
-def _summarise(sweep: Path) -> None:
-    from splatlab.report.comparison import Report
-    from splatlab.report.table import terminal_text
+def _summarise(sweep: Path, lines: list[str]) -> None:
     from splatlab.report.wandb_summary import log_summary
 
-    report = Report.of(sweep)
-    log_summary(report, sweep)
-    log.info(
-        "\n%s\n\nFor plots: splatlab report %s", terminal_text(report), shlex.quote(str(sweep))
-    )
+    # The suite is judged by its pictures too.
+    log_summary(summarise(sweep, with_page="+sweeps=suite" in lines), sweep)

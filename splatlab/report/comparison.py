@@ -1,41 +1,17 @@
 """What a report says, before it takes any form."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
+from splatlab.data.messages import counted
 from splatlab.errors import SplatlabError
+from splatlab.report.columns import PSNRS, Metric
 from splatlab.report.runs import Run, find_runs
 from splatlab.report.statistics import Difference, Estimate, pareto_front
 from splatlab.report.variants import Variant, averaged, find_variants, grouped
-
-
-@dataclass(frozen=True)
-class Metric:
-    key: str  # in metrics.json
-    title: str
-    digits: int
-    unit: float = 1.0
-
-
-PSNRS = (
-    Metric("psnr", "PSNR", 2),
-    Metric("psnr_pose_aligned", "PSNR, pose-aligned", 2),
-    Metric("psnr_color_corrected", "PSNR, colour-corrected", 2),
-    Metric("psnr_pose_aligned_color_corrected", "PSNR, aligned and corrected", 2),
-)
-SCORES = (*PSNRS, Metric("ssim", "SSIM", 4))
-COSTS = {
-    "time": Metric("train_seconds", "time, s", 1),
-    "memory": Metric("peak_gpu_bytes", "memory, GiB", 2, 2**30),
-}
-COUNTS = (Metric("num_gaussians", "splats", 0), Metric("steps", "steps", 0))
-PROFILE = (
-    Metric("profile.step_ms", "step, ms", 2),
-    Metric("profile.data_wait_share", "data wait, %", 2, 0.01),
-    Metric("profile.gpu_wait_share", "GPU wait, %", 1, 0.01),
-)
 
 
 @dataclass(frozen=True)
@@ -76,7 +52,38 @@ class Comparison:
 
     def front(self, cost: Metric) -> list[tuple[Variant, Estimate, Estimate]]:
         points = self.points(cost)
-        return [points[index] for index in pareto_front([(x.mean, y.mean) for _, x, y in points])]
+        return [points[index] for index in pareto_front([(x, y) for _, x, y in points])]
+
+    @property
+    def verdict(self) -> str:
+        """Which variant has the best quality, and whether that is more than noise."""
+        quality = self.quality
+        scored = [(v.label, e) for v in self.variants if (e := self.estimate(v, quality))]
+        if len(scored) < 2:
+            return ""
+        (label, best), *others = sorted(scored, key=lambda pair: -pair[1].mean)
+        leads = {name: Difference.between(best, estimate) for name, estimate in others}
+        second = others[0][0]
+        if level := [name for name, lead in leads.items() if lead.within_noise]:
+            noise = f"Within noise of it: {'; '.join(level)}."
+        elif any(lead.within_noise is None for lead in leads.values()):
+            noise = "It takes two seeds of each to tell that from noise."
+        else:
+            noise = "That is more than noise."
+        return (
+            f"Best by {quality.title}: {label}, with {best.mean:.2f} dB, which is "
+            f"{leads[second].value:.2f} above {second}. {noise}"
+        )
+
+    @property
+    def findings(self) -> list[str]:
+        """What the first finished run of each variant said at its end."""
+        if self.is_average:
+            return []
+        runs = [(v.label, run) for v in self.variants for run in v.finished[:1]]
+        return [
+            f"{label}: {text}" for label, run in runs for text in run.metrics.get("findings", ())
+        ]
 
 
 @dataclass(frozen=True)
@@ -105,19 +112,43 @@ class Report:
         if baseline and not any(comparison.baseline for comparison in comparisons):
             labels = "; ".join(variant.label for variant in variants[0] if variant.finished)
             raise SplatlabError(f"No finished variant has {baseline}. There are: {labels}")
-        warnings = [*problems, *_unlike_runs(runs, variants)]
-        return cls(folder.resolve().name, runs, comparisons, warnings)
+        warnings = [*problems, *_unlike_runs(runs, variants), *_unlike_scores(comparisons)]
+        return cls(folder.resolve().name, runs, comparisons, list(dict.fromkeys(warnings)))
 
     def wandb_loggers(self) -> list[dict[str, Any]]:
         """The `logger` settings of the runs that used wandb."""
         return [logger for run in self.runs if (logger := run.logger()).get("backend") == "wandb"]
 
     @property
+    def overall(self) -> Comparison | None:
+        """The only scene, or the mean. None if no variant is in all scenes."""
+        last = self.comparisons[-1]
+        return last if last.is_average or len(self.comparisons) == 1 else None
+
+    @property
+    def cards(self) -> list[str]:
+        return _cards(self.runs)
+
+    @property
+    def protocols(self) -> str:
+        """A sentence that says what the scores mean."""
+        if not (names := _protocols(self.runs)):
+            return ""
+        departs = any(run.metrics.get("protocol_departures") for run in self.runs)
+        but = ", with departures from it" if departs else ""
+        return f"Scores follow the {' or the '.join(names)} protocol{but}."
+
+    @property
     def origin(self) -> str:
         done = sum(run.status == "done" for run in self.runs)
         cards, code = ", ".join(_cards(self.runs)), ", ".join(_code_versions(self.runs))
         parts = (f"{done} of {len(self.runs)} runs finished", cards and f"on {cards}")
-        return " ".join(filter(None, parts)) + (f", with {code}." if code else ".")
+        sentences = [" ".join(filter(None, parts)) + (f", with {code}." if code else ".")]
+        sentences.append(self.protocols)
+        for typed, count in Counter(run.rescored_by for run in self.runs).items():
+            if typed:
+                sentences.append(f"The scores of {counted(count, 'run')} are from {typed}.")
+        return " ".join(filter(None, sentences))
 
 
 def _baseline(variants: Sequence[Variant], wanted: str | None) -> Variant | None:
@@ -137,6 +168,32 @@ def _unlike_runs(runs: Sequence[Run], scenes: Sequence[Sequence[Variant]]) -> It
             asked, used = run.settings.get("data.grid"), run.metrics.get("grid")
             if isinstance(asked, int) and used not in (asked, None):
                 yield f"A run of {variant.label} ran out of memory, and went on at grid {used}."
+
+
+def _unlike_scores(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    scenes = {
+        each.title: [run for variant in each.variants for run in variant.finished]
+        for each in comparisons
+        if not each.is_average
+    }
+    if len(names := _protocols([run for runs in scenes.values() for run in runs])) > 1:
+        yield (
+            f"The scores follow different protocols ({', '.join(names)}), and do not compare. "
+            "Score the folder again with splatlab eval and --protocol."
+        )
+    for title, runs in scenes.items():
+        if len({run.metrics.get("test_set") for run in runs} - {None}) > 1:
+            yield (
+                f"The runs of {title} differ in their held-out photos, or in those photos' size, "
+                "masks or background: their scores do not compare."
+            )
+        for run in runs:
+            for departure in run.metrics.get("protocol_departures", ()):
+                yield f"Unlike the scores of {title}, the {run.protocol} protocol {departure}."
+
+
+def _protocols(runs: Sequence[Run]) -> list[str]:
+    return sorted({run.protocol for run in runs if run.status == "done"})
 
 
 def _cards(runs: Sequence[Run]) -> list[str]:

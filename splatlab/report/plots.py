@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, ScalarFormatter
 
-from splatlab.report.comparison import COSTS, Comparison, Metric
+from splatlab.report.columns import COSTS, Metric
+from splatlab.report.comparison import Comparison
 from splatlab.report.table import printable
 from splatlab.report.variants import Variant
 
@@ -25,7 +26,8 @@ _CURVES = {"loss": ("train/loss", "training loss"), "validation": ("val/psnr", "
 class Picture:
     name: str  # fit for a file
     caption: str
-    png: bytes
+    content: bytes
+    format: str = "png"
 
 
 def plots(comparison: Comparison) -> Iterator[Picture]:
@@ -42,8 +44,8 @@ def plots(comparison: Comparison) -> Iterator[Picture]:
 
 def _trade_off(comparison: Comparison, cost: Metric) -> bytes:
     axes, points = _axes(cost.title, comparison.quality.title), comparison.points(cost)
-    front = [(x.mean, y.mean) for _, x, y in comparison.front(cost)]
-    xs, ys = zip(*front, strict=True)
+    front = comparison.front(cost)
+    xs, ys = [x.mean for _, x, _ in front], [y.mean for _, _, y in front]
     front_style: dict[str, Any] = {"color": "0.55", "marker": "o", "markersize": 14, "mfc": "none"}
     axes.plot(xs, ys, "--", drawstyle="steps-post", linewidth=1, **front_style)
     for variant, x, y in points:

@@ -5,7 +5,8 @@ import io
 from dataclasses import replace
 from typing import Any
 
-from splatlab.report.comparison import COSTS, COUNTS, PROFILE, SCORES, Comparison, Metric, Report
+from splatlab.report.columns import COSTS, COUNTS, PROFILE, SCORES, Metric
+from splatlab.report.comparison import Comparison, Report
 from splatlab.report.table import fronts_of
 from splatlab.report.variants import Variant
 
@@ -26,6 +27,7 @@ def records(report: Report) -> list[dict[str, Any]]:
             **{k: v for m in metrics for k, v in _numbers(comparison, variant, m).items()},
             "pareto": " ".join(fronts_of(comparison, variant)),
             "trouble": variant.trouble,
+            "protocol": " ".join(sorted({run.protocol for run in variant.finished})),
         }
         for comparison in report.comparisons
         for variant in comparison.variants

@@ -44,12 +44,20 @@ class Difference:
     def within_noise(self) -> bool | None:
         return None if self.margin is None else abs(self.value) <= self.margin
 
+    @property
+    def shown(self) -> float:
+        return 0.0 if self.within_noise else self.value
 
-def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
-    """The indices, cheapest first, of the (cost, quality) that no other matches and beats."""
-    front = [
-        index
-        for index, (cost, quality) in enumerate(points)
-        if not any(c <= cost and q >= quality and (c, q) != (cost, quality) for c, q in points)
-    ]
-    return sorted(front, key=lambda index: points[index])
+
+def pareto_front(points: Sequence[tuple[Estimate, Estimate]]) -> list[int]:
+    """The indices, cheapest first, of the (cost, quality) that no other matches and beats.
+
+    A difference within noise counts as none.
+    """
+
+    def beats(a: tuple[Estimate, Estimate], b: tuple[Estimate, Estimate]) -> bool:
+        gains = Difference.between(b[0], a[0]).shown, Difference.between(a[1], b[1]).shown
+        return min(gains) >= 0 and max(gains) > 0
+
+    front = [i for i, point in enumerate(points) if not any(beats(p, point) for p in points)]
+    return sorted(front, key=lambda index: (points[index][0].mean, points[index][1].mean))

@@ -11,6 +11,7 @@ from splatlab.report.runs import Run
 T = TypeVar("T")
 Samples = dict[int, float]  # by seed
 
+_FILE = "file"
 _NAMES_NOTHING = ("seed", "data.path", "out", "overwrite", "repeat", "logger")
 
 
@@ -22,6 +23,8 @@ class Variant:
 
     @property
     def label(self) -> str:
+        if _FILE in self.settings:
+            return self.settings[_FILE]
         return " ".join(f"{key}={value}" for key, value in self.settings.items()) or "base"
 
     @property
@@ -41,13 +44,28 @@ class Variant:
 
 def find_variants(runs: Sequence[Run]) -> list[Variant]:
     """Of one scene. They are named by their overrides, or where those fail, by their configs."""
+    files = [run for run in runs if run.file]
+    return [*_trained([run for run in runs if not run.file]), *_files(files)]
+
+
+def _files(runs: Sequence[Run]) -> list[Variant]:
+    """A row for each, named by its path where another has its name."""
+    names = Counter(run.metrics["name"] for run in runs)
+    labels = [run.file if names[run.metrics["name"]] > 1 else run.metrics["name"] for run in runs]
+    return [
+        Variant({_FILE: label}, [run], _samples([run]))
+        for label, run in zip(labels, runs, strict=True)
+    ]
+
+
+def _trained(runs: Sequence[Run]) -> list[Variant]:
     groups: list[list[Run]] = []
     for run in runs:
         if own := next((g for g in groups if all(_alike(run, other) for other in g)), None):
             own.append(run)
         else:
             groups.append([run])
-    first = [group[0] for group in groups]
+    first = [min(group, key=lambda run: run.overrides is None) for group in groups]
     names: list[dict[str, str]] = [{} for _ in groups]
     if all(run.overrides is not None for run in first):
         names = _differing([run.overrides or {} for run in first], absence_counts=True)
@@ -111,7 +129,7 @@ def _samples(runs: Sequence[Run]) -> dict[str, Samples]:
     """Runs that repeat a seed are averaged, since they say nothing of the spread over seeds."""
     values: dict[str, dict[int, list[float]]] = {}
     for run in runs:
-        for key, value in _with_aligned_scores(run.metrics).items():
+        for key, value in _with_idle_corrections(run.metrics).items():
             if isinstance(value, int | float):
                 values.setdefault(key, {}).setdefault(run.settings["seed"], []).append(value)
     return {
@@ -120,9 +138,11 @@ def _samples(runs: Sequence[Run]) -> dict[str, Samples]:
     }
 
 
-def _with_aligned_scores(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Where no camera was refined, aligning moves none, and the scores stay."""
+def _with_idle_corrections(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Where no camera was refined and no lens learnt, those corrections leave a score as it is."""
     return {
+        "psnr_lens": metrics.get("psnr"),
+        "ssim_lens": metrics.get("ssim"),
         "psnr_pose_aligned": metrics.get("psnr"),
         "psnr_pose_aligned_color_corrected": metrics.get("psnr_color_corrected"),
         **metrics,

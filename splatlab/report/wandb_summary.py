@@ -42,7 +42,7 @@ def _plots_by_name(report: Report) -> dict[str, list[tuple[str, Image.Image]]]:
     found: dict[str, list[tuple[str, Image.Image]]] = {}
     for comparison in report.comparisons:
         for picture in plots(comparison):
-            image = Image.open(io.BytesIO(picture.png))
+            image = Image.open(io.BytesIO(picture.content))
             found.setdefault(picture.name, []).append((comparison.title, image))
     for titled in found.values():
         size = max(image.width for _, image in titled), max(image.height for _, image in titled)

@@ -1,5 +1,7 @@
 """The scores of a finished model, with the labels and the costs that a table needs beside them."""
 
+import hashlib
+import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,16 +10,14 @@ from typing import Any, Self
 import torch
 
 from splatlab.config.schema import RunConfig
-from splatlab.data.options import SceneOptions
 from splatlab.data.scene import Scene
-from splatlab.errors import require
 from splatlab.models.splat.evaluation import SplatEvaluator
 from splatlab.models.splat.module import SplatModule
 from splatlab.run.diagnosis import diagnose
 from splatlab.run.lpips import Lpips
 from splatlab.training.protocols import PROTOCOLS, ScoreProtocol
 from splatlab.training.run_module import RunModule
-from splatlab.training.scoring import Report, score_views
+from splatlab.training.scoring import Report, Scorer, score_views
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,11 @@ class FinalScores:
     @classmethod
     def of(cls, config: RunConfig, device: torch.device, download: bool = False) -> Self:
         options = config.trainer
-        require(bool(options.lpips) or not download, "--download is for --lpips.")
         lpips = Lpips(options.lpips, device, download) if options.lpips else None
         return cls(PROTOCOLS[options.protocol], lpips, options.color_corrected_scores)
+
+    def scorer(self, device: torch.device) -> Scorer:
+        return Scorer(device, self.protocol, self.lpips, self.color_corrected)
 
     def held_out(self, module: RunModule, **options: Any) -> Report:
         """`options` are further ones of `score_views`."""
@@ -57,9 +59,9 @@ class FinalScores:
             **options,
         )
 
-    def labels(self, options: SceneOptions, scene: Scene) -> dict[str, Any]:
+    def labels(self, config: RunConfig, scene: Scene) -> dict[str, Any]:
         """What the scores mean. It warns where they are not what the protocol's name promises."""
-        name, departures = self.protocol.name, self.protocol.departures(options, scene)
+        name, departures = self.protocol.name, self.protocol.departures(config.data, scene)
         if self.lpips and self.protocol.lpips_net not in (None, self.lpips.net):
             departures.append(f"takes LPIPS with {self.protocol.lpips_net}")
         if departures:
@@ -67,13 +69,14 @@ class FinalScores:
         return {
             "protocol": name,
             **({"protocol_departures": departures} if departures else {}),
+            "test_set": _test_set(config, scene),
             **({"lpips_net": self.lpips.net} if self.lpips else {}),
         }
 
     def describe(self, module: RunModule, report: Report, ply: Path | None) -> dict[str, Any]:
         """What a results file holds beside the scores. Call it while nothing else is at work."""
         scene = module.model.scene
-        values = self.labels(module.config.data, scene) | {"worst_view": report.worst_view}
+        values = self.labels(module.config, scene) | {"worst_view": report.worst_view}
         if isinstance(module, SplatModule):
             cameras = [scene.photos[i].camera for i in scene.test_ids]
             evaluator = SplatEvaluator.of(module.model)
@@ -90,3 +93,13 @@ class FinalScores:
             for finding in diagnosis.findings:
                 log.warning("%s", finding)
         return metrics
+
+
+def _test_set(config: RunConfig, scene: Scene) -> str:
+    """A digest that differs between runs whose scores are not of the same pixels."""
+    background = config.model.background.settled(scene.has_alpha).evaluation_color
+    facts = [
+        (p.name, p.camera.frame, p.source.has_mask, p.source.has_alpha and background)
+        for p in (scene.photos[i] for i in scene.test_ids)
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]

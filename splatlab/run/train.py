@@ -37,7 +37,7 @@ from splatlab.run_folder import RunFolder
 from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.callbacks import Checkpoints, Progress, StopRequest
-from splatlab.training.device import fresh_gpu
+from splatlab.training.device import device_name, fresh_gpu
 from splatlab.training.meters import Metrics
 from splatlab.training.pictures import render_path
 from splatlab.training.profile import Profile
@@ -165,7 +165,7 @@ class Run:
         if options.save and model.steps_done and not in_place:
             self._checkpoints.try_to_save()  # or a fork, killed early, would restart at step 0
 
-        record_start(folder, _device_name(model.device), model.steps_done)
+        record_start(folder, device_name(model.device), model.steps_done)
         self._log_settings()
         self._loggers.extend(open_loggers(self.config, folder, model.steps_done))
 
@@ -269,7 +269,7 @@ class Run:
             "pixels_seen": model.pixels_seen,
             "train_views": len(model.scene.train_ids),
             "test_views": len(model.scene.test_ids),
-            "device": _device_name(model.device),
+            "device": device_name(model.device),
             "kernels": module.kernels(),
             **extra_metrics,
         }
@@ -321,7 +321,7 @@ class Run:
         config, model, strategy = self.config, self.model, self._process.strategy
         rows = {
             **self.module.settings(),
-            "device": _device_name(model.device),
+            "device": device_name(model.device),
             **({"ranks": strategy.describe()} if strategy else {}),
             "kernels": ", ".join(f"{part} {kind}" for part, kind in self.module.kernels().items()),
             "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",
@@ -410,7 +410,3 @@ def _quiet_lightning() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.setLevel(logging.NOTSET)
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

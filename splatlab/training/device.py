@@ -25,6 +25,10 @@ def choose_device(accelerator: Accelerator) -> torch.device:
     return torch.device("cpu")
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
 @contextmanager
 def fresh_gpu(device: torch.device) -> Iterator[None]:
     """Jobs of a sweep share a process: each starts with its own peak, and leaves no memory held."""

@@ -17,6 +17,7 @@ def write_job(folder, overrides, status="done", reason="", commit="a" * 40, **me
     if status != "done":
         return
     metrics = {"psnr": 20.0, "ssim": 0.5, "train_seconds": 10.0, "device": "cpu"} | metrics
+    metrics.setdefault("test_set", "same")
     (folder / "metrics.json").write_text(json.dumps(metrics))
     start = {"device": metrics["device"], "commit": commit, "source_digest": "0"}
     (folder / "provenance.json").write_text(json.dumps({"starts": [start]}))

@@ -7,6 +7,9 @@ import pytest
 from tests.report.folders import reported, write_sweep
 
 MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)</script>'
+RIGHTMOST_CELL = (
+    "Math.max(...[...document.querySelectorAll('td')].map(td => td.getBoundingClientRect().right))"
+)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -36,7 +39,8 @@ def test_the_page_is_whole_inert_and_fits_wide_and_narrow(tmp_path):
         assert MARKUP in page.inner_text(".warning")
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == 4 and all(widths)  # time, loss and two seams
-        for width in (1400, 360):
-            page.set_viewport_size({"width": width, "height": 800})
+        for width in (1366, 360):
+            page.set_viewport_size({"width": width, "height": 768})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate(RIGHTMOST_CELL) <= width
         browser.close()

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import yaml
@@ -38,7 +40,8 @@ def test_the_margin_is_welchs():
 
 
 def test_the_front_keeps_ties_and_drops_the_beaten():
-    assert pareto_front([(3, 9), (1, 5), (2, 5), (1, 5), (1, 4), (4, 8)]) == [1, 3, 0]
+    points = [(3, 9), (1, 5), (2, 5), (1, 5), (1, 4), (4, 8)]
+    assert pareto_front([(Estimate.of([x]), Estimate.of([y])) for x, y in points]) == [1, 3, 0]
 
 
 def test_a_report_holds_means_differences_fronts_and_pictures(tiling, capsys):
@@ -48,10 +51,12 @@ def test_a_report_holds_means_differences_fronts_and_pictures(tiling, capsys):
     assert [float(row["psnr_std"]) for row in rows] == pytest.approx([0.1] * 3)
     assert [float(row["psnr_delta"]) for row in rows[1:]] == pytest.approx([0.05, -1.1])
     assert [row["psnr_within_noise"] for row in rows] == ["", "True", "False"]
-    assert [row["pareto"] for row in rows] == ["time", "time memory", "memory"]
+    assert [row["pareto"] for row in rows] == ["time", "memory", "memory"]  # 0.05 dB is noise
 
     for text in (capsys.readouterr().out, (tiling / "report.md").read_text()):
         assert "+0.05 ± 0.23 ≈" in text and "-1.10 ± 0.23  " in text.replace("|", "")
+        assert "Best by PSNR: data.grid=2, with 25.15 dB" in text
+        assert "Within noise of it: data.grid=1." in text
         assert "1.99×" in text and "warning" not in text.lower()
     pictures = {path.stem for path in (tiling / "report-images").iterdir()}
     seams = {"0-seam-2-0", "0-seam-2-1", "0-seam-3-0", "0-seam-3-2"}
@@ -119,6 +124,9 @@ def test_refined_poses_compare_with_unrefined_by_their_aligned_score(tmp_path):
         ({"commit": "a" * 40 + "-dirty"}, "differ in commit"),
         ({"steps": 5}, "number of steps"),
         ({"grid": 2}, "went on at grid 2"),
+        ({"protocol": "3dgs"}, "different protocols (3dgs, splatlab)"),
+        ({"protocol_departures": ["does not undistort photos"]}, "protocol does not undistort"),
+        ({"test_set": "other"}, "differ in their held-out photos"),
     ],
 )
 def test_unlike_runs_draw_a_warning(tmp_path, results, warning):
@@ -162,11 +170,60 @@ def test_a_sweep_with_no_finished_run_and_a_folder_with_none(tmp_path, capsys):
     assert [row["trouble"] for row in reported(tmp_path)] == ["1 skipped: needs a CUDA GPU"]
 
 
-def test_names_stay_text_in_a_spreadsheet_markdown_and_a_terminal(tmp_path, capsys):
+def test_names_stay_text_in_a_spreadsheet_markdown_latex_and_a_terminal(tmp_path, capsys):
     names = ["=1+1", "@a|<b>[c](d)\x1b[2J\n$\\frac$"]
     jobs = [({"data.path": "/-scene", "x": x}, {"psnr": 20 - i}) for i, x in enumerate(names)]
     rows = reported(write_sweep(tmp_path, jobs))
     assert [row["x"] for row in rows] == [f"'{name}" for name in names]
     assert (rows[1]["scene"], rows[1]["psnr_delta"]) == ("'-scene", "-1.0")
     assert r"| x=@a\|\<b\>\[c\](d) \[2J \$\\frac\$ |" in (tmp_path / "report.md").read_text()
+    latex = r"x=@a\textbar{}\textless{}b\textgreater{}{[}c{]}(d) {[}2J \$\textbackslash{}frac\$ &"
+    assert latex in (tmp_path / "report.tex").read_text()
     assert "\x1b" not in capsys.readouterr().out
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing them takes most of a report's time."""
+    monkeypatch.setattr(pages, "plots", lambda _: [])
+
+
+def test_scenes_are_columns_beside_their_mean(tmp_path, no_plots):
+    def results(x, psnr):
+        model = {"num_gaussians": 1000 * x, "file_bytes": 2_000_000 * x, "fps": 300 / x}
+        return {"psnr": psnr, "lpips": 0.2 / x, "lpips_net": "vgg", "protocol": "3dgs", **model}
+
+    psnrs = {("/a_1", 1): 20, ("/a_1", 2): 21, ("/b", 1): 30, ("/b", 2): 28, ("/b", 3): 9}
+    jobs = [({"data.path": path, "x": x}, results(x, psnr)) for (path, x), psnr in psnrs.items()]
+    reported(write_sweep(tmp_path, jobs))
+    text, latex = ((tmp_path / f"report.{kind}").read_text() for kind in ("md", "tex"))
+    assert "| x=1 | 20.00 | **30.00** | **25.00** |\n| x=2 | **21.00** | 28.00 | 24.50 |" in text
+    assert r"\caption{PSNR. Scores follow the 3dgs protocol. Measured on cpu.}" in latex
+    assert r" & a\_1 & b & mean \\" in latex and r"x=3 & -- & 9.00 & -- \\" in latex
+    mean = r"x=2 & 24.50 & 0.5000 & \textbf{0.1000} & 2,000 & 4.0 & 150.0 & 10.0 \\"
+    assert mean in latex and r"\textbf{1,000} & \textbf{2.0} & \textbf{300.0}" in latex
+
+
+@pytest.mark.parametrize("name", ["report.md", "report.tex", "report-images/0-seam-2-0.png"])
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path, name, capsys, no_plots):
+    sweep = write_sweep(tmp_path / "sweep", [({"x": x}, {"grid": 2}) for x in (1, 2)])
+    reported(sweep)
+    (sweep / "report-images/mine.png").write_text("mine")
+    shutil.rmtree(sweep / "1")
+    assert len(reported(sweep)) == 1
+    assert {path.stem for path in sweep.glob("report-images/*")} == {"0-seam-2-0", "mine"}
+
+    (sweep / name).write_text("mine")
+    assert main(["report", str(sweep)]) == 1 and (sweep / name).read_text() == "mine"
+    assert f"{name} would be replaced" in capsys.readouterr().err
+    assert main(["report", str(sweep), "--out", str(tmp_path / "elsewhere")]) == 0
+
+
+def test_without_a_list_of_files_a_report_is_known_by_its_content(tmp_path, no_plots):
+    """As release 0.1.0 left it."""
+    reported(write_sweep(tmp_path, [({}, {"grid": 2})]))
+    for exit_code in (0, 1):
+        for name in (".splatlab-files", "report.tex"):
+            (tmp_path / name).unlink()
+        assert main(["report", str(tmp_path)]) == exit_code
+        (tmp_path / "report.md").write_text("# Notes\n")

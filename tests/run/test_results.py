@@ -65,7 +65,7 @@ def test_eval_repeats_the_runs_scores_for_each_view(trained, capsys):
     assert (view["psnr"], view["ssim"]) == pytest.approx((float(psnr), float(ssim)), abs=1e-4)
     *_, first, second, mean = (line.split() for line in capsys.readouterr().out.splitlines())
     assert [first[0], second[0], mean[0]] == ["a.png", "c.png", "mean"]
-    assert second[1:] == [f"{value:.3f}" for value in view.values()]
+    assert second[1:] == [f"{value:.3f}" for key, value in view.items() if "_lens" not in key]
 
 
 def test_a_moved_scene_can_be_pointed_to(tmp_path):
@@ -90,7 +90,7 @@ def test_masked_pixels_count_in_no_score(tmp_path):
         captures.save(scene / "images/a.png", np.hstack(halves))
         run(scene, tmp_path / f"run{seed}", "data.test_every=2", "model.bilagrid=true")
         results.append(evaluate(tmp_path / f"run{seed}", ["trainer.accelerator=cpu"]))
-    assert results[0] == results[1]
+    assert results[0]["views"] == results[1]["views"]
     assert set(results[0]["views"]["c.png"].values()) == {None}
     assert results[0]["mean"] == results[0]["views"]["a.png"]
 

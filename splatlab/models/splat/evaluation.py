@@ -1,5 +1,6 @@
 """Rendering a view for its scores, a tile at a time."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -67,6 +68,11 @@ class SplatEvaluator:
             self.fused,
             is_corrected=correct is not None,
         )
+
+    def fitting_grid(self, camera: Camera) -> int:
+        """Tiles a side, so that each needs about the renderer's `tile_bytes` at most."""
+        parts = sum(1 for _ in self.renderer.tiles(self._project(camera), camera.frame))
+        return math.ceil(math.sqrt(parts))
 
     @torch.no_grad()
     def frames_per_second(self, cameras: Sequence[Camera], grid: int) -> float | None:

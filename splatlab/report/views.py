@@ -1,7 +1,8 @@
-"""Crops across tile seams: the photo, the render and their difference."""
+"""What the renders look like: the worst held-out view, and crops across tile seams."""
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,29 +11,43 @@ from PIL import Image
 
 from splatlab.report.comparison import Comparison
 from splatlab.report.plots import Picture
+from splatlab.report.runs import Run
 
 _WHITE_HOT = 0.25  # the mean absolute error, in 0..1, at the top of the colour scale
 _SIDE, _MARGIN = 256, 8  # pixels, as shown
 
-LEGEND = (
+WORST_LEGEND = "The photo is on the left and its render on the right, for the first seed."
+SEAM_LEGEND = (
     "Each strip shows the first held-out photo, its render, and their absolute difference from 0 "
     f"(black) to {_WHITE_HOT} (pale yellow), for the first seed. In a tiled run, four tiles meet "
     "where the ticks point."
 )
 
 
+def worst_views(comparison: Comparison) -> Iterator[Picture]:
+    for index, (label, run) in enumerate(_first_runs(comparison)):
+        if name := run.metrics.get("worst_view"):
+            with suppress(OSError):
+                jpeg = (run.folder.seams / "worst.jpg").read_bytes()
+                yield Picture(f"worst-{index}", f"{label}: {name}", jpeg, "jpeg")
+
+
 def seam_pictures(comparison: Comparison) -> Iterator[Picture]:
     """For each point where tiles met, the runs that had a seam there, after the untiled ones."""
-    if comparison.is_average:
-        return
-    runs = [(v.label, v.finished[0]) for v in comparison.variants if v.finished]
+    runs = _first_runs(comparison)
     grids = [run.metrics.get("grid") or 1 for _, run in runs]
     # A run stores its crop at 1/n of the photo, for the smallest n that divides its grid.
     points = {next(n for n in range(2, g + 1) if g % n == 0) for g in grids if g > 1}
-    for n in sorted(points) or [2]:
+    for n in sorted(points):
+        place = "the photo's centre" if n == 2 else f"the point 1/{n} of the way across and down"
         for index, ((label, run), grid) in enumerate(zip(runs, grids, strict=True)):
             if (grid == 1 or grid % n == 0) and (png := _strip(run.folder.seams / f"{n}.png")):
-                yield Picture(f"seam-{n}-{index}", f"{label}, at 1/{n} of the photo", png)
+                yield Picture(f"seam-{n}-{index}", f"{label}: a crop around {place}", png)
+
+
+def _first_runs(comparison: Comparison) -> list[tuple[str, Run]]:
+    variants = () if comparison.is_average else comparison.variants
+    return [(variant.label, run) for variant in variants for run in variant.finished[:1]]
 
 
 def _strip(path: Path) -> bytes | None:
