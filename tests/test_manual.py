@@ -35,7 +35,7 @@ RUN_ELSEWHERE = {
     "trainer.devices=": "tests/run/test_ranks.py",
     "+sweeps=optuna": "tests/sweep/test_launchers.py",
     "--wandb": "tests/report/test_workspace.py",
-    "--lpips": "tests/run/test_results.py",
+    "--lpips": "tests/run/test_evaluate.py",
 }
 
 
