@@ -113,6 +113,9 @@ def apply_split_lists(capture: Capture) -> None:
     train_names, test_names = (
         {matches[entry][0] for entry in part if len(matches[entry]) == 1} for part in (train, test)
     )
+    if not (train_names or test_names):
+        log.warning("%s names none of the photos, so data.test_every applies.", path)
+        return
     log.info("Using the split of %s.", path)
     all_names = {shot.name for shot in capture.shots}
     assign_split(capture, train_names or all_names - test_names, test_names)
