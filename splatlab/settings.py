@@ -16,6 +16,11 @@ INCIDENTAL = {"incidental": True}  # where and how often a run is written, and n
 OPTION = {"option": True}  # tells the options of its config group apart
 
 
+def yields_to(*siblings: str) -> dict[str, tuple[str, ...]]:
+    """For a key that overrules those beside it: if the user sets one, no recipe sets this key."""
+    return {"yields_to": siblings}
+
+
 def all_settings(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
     """Each field of a dataclass, and of the dataclasses in it, with its dotted key."""
     for field in fields(schema):

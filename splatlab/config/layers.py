@@ -5,7 +5,7 @@ that Hydra composes (the groups', a named recipe, a sweep's), and the values on 
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from typing import cast
 
@@ -16,7 +16,7 @@ from omegaconf.errors import InterpolationResolutionError
 from splatlab.config.convert import VARIANTS, Plain, escaped, target_of, typed, variant_class
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
-from splatlab.settings import OPTION, marked
+from splatlab.settings import OPTION, all_settings, marked
 from splatlab.splats.strategies.default import DefaultStrategy
 
 DEMO_RECIPE = "demo"
@@ -42,11 +42,12 @@ def layered(
         if (target := OmegaConf.select(asked, f"{group}._target_"))
     }
 
+    own_keys: set[str] = set()  # of the user's files, which a named recipe is mixed up with
     if saved is not None:
         beneath = _without_replaced_groups(escaped(saved), _merged(written, classes))
     elif choices.get("recipe") == "auto":
         choices.recipe = recipe = _automatic_recipe(asked)
-        beneath = candidates[recipe]
+        beneath, own_keys = candidates[recipe], set(_dotted_keys(written))
         if choices.get("strategy"):  # as in a named recipe, it takes the place of the recipe's
             beneath.get("strategy", {}).pop("_target_", None)
         else:
@@ -69,6 +70,8 @@ def layered(
         for key in _users_defaults(strategy):
             beneath["strategy"].pop(key, None)
     config = typed(_merged(beneath, written))
+    if saved is None:
+        _reset_yielding(config, {value.key_or_group for value in values} | own_keys)
     _apply(values, config)
     if choices.get("recipe"):
         config.recipe = choices.recipe
@@ -89,6 +92,19 @@ def _apply(values: Sequence[Override], config: DictConfig) -> None:
         require(is_there, f"There is no setting {key} to remove.")
         with open_dict(node):
             del node[name]
+
+
+def _reset_yielding(config: DictConfig, users_keys: Collection[str]) -> None:
+    for key, field in all_settings(RunConfig):
+        parent, siblings = key.rpartition(".")[0], field.metadata.get("yields_to", ())
+        if key not in users_keys and any(f"{parent}.{name}" in users_keys for name in siblings):
+            OmegaConf.update(config, key, field.default)
+
+
+def _dotted_keys(layer: Plain, prefix: str = "") -> Iterator[str]:
+    for name, value in layer.items():
+        key = f"{prefix}{name}"
+        yield from _dotted_keys(value, f"{key}.") if isinstance(value, dict) else [key]
 
 
 def _automatic_recipe(asked: DictConfig) -> str:

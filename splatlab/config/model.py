@@ -10,7 +10,7 @@ from splatlab.corrections.poses import PoseConfig
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.sh import MAX_DEGREE
 from splatlab.ops.photometric import Color
-from splatlab.settings import FIXED, SPLATS
+from splatlab.settings import FIXED, SPLATS, yields_to
 from splatlab.splats.seeding import SeedConfig
 
 
@@ -40,7 +40,7 @@ class LearningRates:
     sh_dc: float = 2.5e-3
     sh_rest: float = 1.25e-4
     means_final_fraction: float = 0.01
-    means_per_size: float = 0.0  # added to a position's rate, times the splat's mean scale
+    means_per_size: float = 0.0  # so many of a splat's own mean scale add to the scene's
     cooldown: float = 0.0  # the last share of the run, over which all rates fall to zero
     beta1: float = 0.9
     beta2: float = 0.999
@@ -62,7 +62,7 @@ class SplatConfig:
     sh_degree_every: int = field(default=1000, metadata=SPLATS)
     background: Background = Background.auto
     # In training, this share of the background is a random colour, which makes splats opaque.
-    background_noise: float = field(default=0.0, metadata=SPLATS)
+    background_noise: float = field(default=0.0, metadata=SPLATS | yields_to("background"))
     # Of a splat's scale, as a share of its distance from the nearest training camera.
     max_angular_size: float | None = field(default=None, metadata=SPLATS)
     ssim_weight: float = field(default=0.2, metadata=SPLATS)

@@ -22,9 +22,9 @@ class ResponseConfig:
     """
 
     exposure_rate: float = 1.0
-    exposure_pull: float = 0.002
+    exposure_pull: float = 0.004
     vignetting_rate: float = 0.05
-    vignetting_pull: float = 0.0
+    vignetting_pull: float = 0.05
     warmup_steps: int = 100  # the first renders say little about the camera
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self
 
@@ -15,6 +15,7 @@ from splatlab.data.scene import Photo, Scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.ops import pose_deltas
+from splatlab.settings import yields_to
 
 _MOST_POINTS = 5000
 _DAMPING = 3e-3  # limits the moves that the points barely show
@@ -27,7 +28,7 @@ class PoseConfig:
     final_lr_fraction: float = 0.01
     # If set, it replaces `lr` and `weight_decay` for splats: how far one visit may shift the photo,
     # as a share of its width. Each way of moving the camera then shifts it equally.
-    image_lr: float | None = None
+    image_lr: float | None = field(default=None, metadata=yields_to("lr", "weight_decay"))
 
     def __post_init__(self) -> None:
         for name in ("lr", "weight_decay", "image_lr"):

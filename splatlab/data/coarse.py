@@ -1,7 +1,7 @@
 """Smaller photos for the first part of a run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from splatlab.data.pixels import Pixels
 from splatlab.errors import require, require_within
 from splatlab.geometry.camera import Camera
+from splatlab.settings import yields_to
 
 _LEVELS_PER_OCTAVE = 4
 
@@ -19,7 +20,8 @@ _LEVELS_PER_OCTAVE = 4
 class CoarseToFine:
     start: float = 1.0  # the photos' side at the first step, as a share of their full side
     until: float = 0.5  # the share of the run after which they have their full size
-    megapixels: float | None = None  # a larger photo starts at this size, if that is less
+    # A larger photo starts at this size, if that is less.
+    megapixels: float | None = field(default=None, metadata=yields_to("start"))
 
     def __post_init__(self) -> None:
         require(0 < self.start <= 1, "data.coarse.start must be above 0 and at most 1.")

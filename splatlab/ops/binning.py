@@ -127,7 +127,9 @@ def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
 
     tiles, base = [], 0
     for box, total, tensors in zip(boxes, totals, by_tile, strict=True):
-        require(base <= total[0] <= total[-1], "Too many overlaps to sort: raise data.grid.")
+        if not base <= total[0] <= total[-1]:  # the sum, which runs on over the tiles, has wrapped
+            require(len(boxes) > 1, "Too many overlaps to sort: raise data.grid.")
+            return [tile for box in boxes for tile in _count_group(splats, (box,))]
         tiles.append(CountedTile(box, total[0] - base, total[-1] - total[0], base, *tensors))
         base = total[-1]
     return tiles

@@ -18,9 +18,8 @@ _SPHERE_POINTS = 6000
 _OTHER_COLOR = 0.2  # the difference that counts as a whole mismatch
 _UNSEEN_COST, _UNSEEN_VIEWS = 0.5, 2  # what is assumed of a place before any photo is asked
 _HIDING_COST = 0.25  # for each photo in which a seed would hide a known surface
-NEARNESS_COST = 0.15
-NEAREST = 1.0
-SPHERE = 1
+_NEARNESS_COST = 0.15  # where the photos cannot tell, far is safer
+_NEAREST = 1.5  # as a multiple of the depth of what the photo mostly shows
 
 
 def backdrop_seeds(
@@ -37,10 +36,10 @@ def backdrop_seeds(
     cells = (is_open & (draws * stride**2 < 1)).flatten().nonzero()[:, 0]
 
     nearness = torch.linspace(0, 1, _DEPTHS, device=cells.device)
-    parts = [_sphere(maps, is_open, 1.1 * farthest)] if SPHERE else []
+    parts = [_sphere(maps, is_open, 1.1 * farthest)]
     for chunk in maps.chunks(cells, _DEPTHS):
         views = chunk // maps.depths[0].numel()
-        closest = (NEAREST * typical_depths[views]).clamp(max=farthest)[:, None]
+        closest = (_NEAREST * typical_depths[views]).clamp(max=farthest)[:, None]
         depths = 1 / ((1 - nearness) / farthest + nearness / closest)
         tried = maps.unproject(chunk.repeat_interleave(_DEPTHS), depths.flatten())
         there, depth, seen = maps.locate(tried.points)
@@ -51,7 +50,7 @@ def backdrop_seeds(
         mismatch = ((difference / _OTHER_COLOR).clamp(max=1) * seen).sum(0)
         witnesses = seen.sum(0)
         cost = (mismatch + _UNSEEN_COST * _UNSEEN_VIEWS) / (witnesses + _UNSEEN_VIEWS)
-        cost = (cost + _HIDING_COST * hides).view(-1, _DEPTHS) + NEARNESS_COST * nearness
+        cost = (cost + _HIDING_COST * hides).view(-1, _DEPTHS) + _NEARNESS_COST * nearness
         least, best = cost.min(1)
         best += torch.arange(len(chunk), device=chunk.device) * _DEPTHS
         # Each witness proposes a seed of its own there, and about two should remain.

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _NEIGHBOURS = 3
 _LONE_SIZE = 0.01  # for a point with no neighbour, in training units
 _MOST_POINTS = 20_000  # of the scene's, to judge depths by
+_FARTHEST = 4.0  # of the backdrop, at least: as a multiple of the cameras' spread
 
 
 @dataclass
@@ -36,8 +37,6 @@ class SeedConfig:
     photos: int = 96  # at most, spread over the capture
     size: int = 512  # the longer side that they are shrunk to
     share: float = 0.4  # of the splats' budget, at most
-    far: float = 4.0
-    spread: float = 0.7
 
     def __post_init__(self) -> None:
         require_within(self, "model.seeds", photos=(1, math.inf), size=(32, 4096), share=(0.01, 1))
@@ -98,7 +97,7 @@ def covering_seeds(
         parts["stereo"] = matched
     if config.backdrop:
         outer = float(np.quantile(np.linalg.norm(scene.points, axis=1), 0.9))
-        farthest = max(config.far * max(scene.scale, 1), 2 * outer)
+        farthest = max(_FARTHEST * max(scene.scale, 1), 2 * outer)
         known = given.points[: 0 if scene.points_are_random else None]
         parts["the backdrop"] = backdrop_seeds(maps, known, typical, farthest, generator)
     if budget is not None:
@@ -111,7 +110,7 @@ def covering_seeds(
     counts = ", ".join(f"{len(part.points):,} from {name}" for name, part in parts.items())
     log.info("seeds    %s", counts)
     points, colors, spacings = (field.cpu() for field in Seeds.joined(list(parts.values())))
-    return Seeds(points, colors, spacings * (scale * config.spread))
+    return Seeds(points, colors, spacings * scale)
 
 
 def _depth_maps(

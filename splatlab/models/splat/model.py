@@ -30,7 +30,7 @@ from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
 from splatlab.splats.backend import Update
-from splatlab.splats.clearance import limit_angular_size
+from splatlab.splats.angular_size import limit_angular_size
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
@@ -227,9 +227,7 @@ class SplatModel:
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))
         epoch = math.ceil(len(self._train_index) / self._batch)
-        return StepContext(
-            self.steps_done, self.schedule, self.scene.scale, self._generator, epoch, self._centers
-        )
+        return StepContext(self.steps_done, self.schedule, self.scene.scale, self._generator, epoch)
 
     def _poses_as_given(self, views: Sequence[View]) -> Poses:
         # Slices, because indexing with a list would upload it and wait for the GPU.
@@ -253,7 +251,7 @@ class SplatModel:
             shared *= min((1 - progress) / lr.cooldown, 1)
         means = lr.means * self.scene.scale * decay
         others = (lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)
-        return [rate * shared for rate in (means, *others, lr.means_per_size * decay)]
+        return [rate * shared for rate in (means, *others, lr.means * lr.means_per_size * decay)]
 
     def _plan(
         self,

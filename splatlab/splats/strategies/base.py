@@ -23,7 +23,6 @@ class StepContext(NamedTuple):
     scene_scale: float
     generator: torch.Generator  # on the splats' device, seeded for this step
     epoch_steps: int = 1  # the steps that it takes to see every training photo once
-    camera_centers: Tensor | None = None  # [P, 3], of the training photos
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Densification to a budget: split what costs the most, and drop what shows the least."""
+"""Densification to a budget: split what the loss pulls at the most, and drop what shows the least."""
 
 import math
 from collections.abc import Collection
@@ -8,15 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from splatlab.errors import require, require_within
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
-from splatlab.splats.clearance import camera_distances, subject_distances
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 from splatlab.splats.strategies.base import StepContext, Strategy
 
 _MOST_GROWTH = 0.3  # in a round
-_TEMPERATURE = 0.3  # at 0 the highest scores would be split, and at 1 each in proportion
+_TEMPERATURE = 0.25  # at 0 the highest scores would be split, and at 1 each in proportion
 # The halves of a split, relative to their parent:
 _OFFSET = 0.8  # along its longest axis, in standard deviations
 _WIDTH = 0.9  # along the other two
@@ -27,20 +26,17 @@ _OPACITY = 0.8
 class GuidedStrategy(Strategy):
     """Works in rounds of about `refine_every` steps, which add up to whole epochs.
 
-    A round removes transparent splats, splits those with the most absgrad and error until the
-    count is on its way to `max_gaussians`, and lowers every opacity a little. Training restores
-    the splats that it needs, so the others fade. The end of an epoch also removes the splats that
-    added the least to its images.
+    A round removes transparent splats, and splits as many of those with the most absgrad as keeps
+    the count on its way to the budget. The end of an epoch also removes the splats that added the
+    least to its images. Now and then all opacities are halved: training restores the splats that
+    many photos need, and floaters fade.
     """
 
-    max_gaussians: int | None = 2_500_000
+    max_gaussians: int | None = 3_000_000
     init_opacity: float = 0.2
     full_at: float = 0.45  # the share of the rounds after which the budget is spent
     turnover: float = 0.02  # the share of the splats that an epoch replaces
-    fade: float = 0.03  # the share of its opacity that a splat loses in a round
-    # The same within the `clearance`, which is a share of a camera's distance from the scene.
-    near_fade: float = 0.5
-    clearance: float = 0.6
+    halve_opacity_every: int = 12  # epochs; 0 is never
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,12 +44,13 @@ class GuidedStrategy(Strategy):
             self.max_gaussians is not None or self.max_per_pixel is not None,
             "strategy=guided needs a budget: set strategy.max_gaussians or strategy.max_per_pixel.",
         )
-        shares = dict.fromkeys(("turnover", "fade", "near_fade"), (0, 0.9))
-        require_within(self, "strategy", full_at=(0, 1), clearance=(0, 1), **shares)
+        require_within(
+            self, "strategy", full_at=(0, 1), turnover=(0, 0.5), halve_opacity_every=NOT_NEGATIVE
+        )
 
     @property
     def statistics(self) -> Collection[Statistic]:
-        return Statistic.absgrad, Statistic.weight, Statistic.error
+        return Statistic.absgrad, Statistic.weight
 
     def setup(self, state: SplatState) -> None:
         state.add_buffer("importance")  # the blending weight, summed over the epoch so far
@@ -77,7 +74,9 @@ class GuidedStrategy(Strategy):
             self._prune(state, ends_epoch)
             rounds_left = (start + self.full_at * (stop - start) - done) * rounds / epoch
             self._grow(state, max(rounds_left, 1), context.generator)
-            self._fade(state, context.camera_centers)
+            if self.halve_opacity_every and done % (self.halve_opacity_every * epoch) == 0:
+                logits = state.params.logit_opacities
+                logits.copy_((logits.sigmoid() / 2).logit(1e-6))
         if ends_epoch:
             state.buffers["importance"].zero_()
         for values in state.statistics.values():
@@ -92,20 +91,13 @@ class GuidedStrategy(Strategy):
             state.remove(unwanted)
 
     def _grow(self, state: SplatState, rounds_left: float, generator: torch.Generator) -> None:
-        assert self.max_gaussians is not None
+        assert self.max_gaussians is not None  # the model has turned `max_per_pixel` into it
         wanted = min((self.max_gaussians - state.count) / rounds_left, _MOST_GROWTH * state.count)
         if count := state.make_room(max(int(wanted), 0)):
-            scores = state.statistics["absgrad"] * state.statistics["error"].clamp_min(0).sqrt()
-            scores /= torch.empty_like(scores).exponential_(generator=generator) ** _TEMPERATURE
+            absgrad = state.statistics["absgrad"]
+            draws = torch.empty_like(absgrad).exponential_(generator=generator).clamp_min_(1e-12)
+            scores = absgrad / draws**_TEMPERATURE
             _split(state, state.ranks.agreed(scores.topk(count).indices.sort().values))
-
-    def _fade(self, state: SplatState, centers: Tensor | None) -> None:
-        means, logits = state.params.means, state.params.logit_opacities
-        opacities = logits.sigmoid() * (1 - self.fade)
-        if centers is not None and self.near_fade:
-            distances = camera_distances(means, centers, subject_distances(means, centers))
-            opacities *= 1 - self.near_fade * (distances < self.clearance)
-        logits.copy_(opacities.logit(1e-6))
 
 
 def _split(state: SplatState, rows: Tensor) -> None:
