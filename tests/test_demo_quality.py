@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from lightning import Callback
 
+import splatlab
 from splatlab.bilagrid import color_correct
 from splatlab.config.loader import compose
 from splatlab.data.demo import true_poses
@@ -38,6 +39,40 @@ def test_both_tiling_modes_learn_the_demo(run):
     print(f"exact {exact['psnr']:.2f} dB, per_tile {per_tile['psnr']:.2f} dB")
     assert per_tile["pixels_seen"] == exact["pixels_seen"]
     assert per_tile["psnr"] >= exact["psnr"] - 1.5
+
+
+def veil(module):
+    """The mean opacity, over held-out views, of what hangs between a camera and the subject."""
+    scene, gaussians = module.model.scene, module.gaussians()
+    opacities = []
+    for index in scene.test_ids:
+        camera = scene.photos[index].camera
+        means = gaussians.means.numpy()
+        depths = (means - camera.center) @ camera.cam_to_world[:3, 2]
+        nearest = ((scene.points - camera.center) @ camera.cam_to_world[:3, 2]).min()
+        before = depths < nearest
+        fog = gaussians.map(lambda field, rows=before: field[rows])
+        opacities.append(float(splatlab.rasterize(fog, camera).alpha.mean()))
+    return np.mean(opacities)
+
+
+def test_a_background_without_points_makes_no_fog(run):
+    scene = ["data.demo.backdrop=true", "data.demo.size=48", "recipe=fast", "trainer.max_steps=300"]
+    scene += ["strategy.max_gaussians=3000", "strategy.max_per_pixel=null"]
+    seeded, module, _ = run(*scene)
+    bare, foggy, _ = run(*scene, "model.seeds.stereo=false", "model.seeds.backdrop=false")
+    print(
+        f"{seeded['psnr']:.2f} dB, veil {veil(module):.4f}; {bare['psnr']:.2f}, {veil(foggy):.4f}"
+    )
+    assert seeded["psnr"] > 25 > bare["psnr"] + 5
+    assert veil(module) < 0.01 < veil(foggy)
+
+
+def test_more_steps_score_higher(run):
+    scene = ["data.demo.size=32", "data.demo.views=16", "recipe=fast", "strategy.max_per_pixel=0.2"]
+    psnrs = [run(*scene, f"trainer.max_steps={steps}")[0]["psnr"] for steps in (1, 60, 300)]
+    print(psnrs)
+    assert psnrs[0] + 1 < psnrs[1] < psnrs[2] - 1
 
 
 def corrected_psnr(module):

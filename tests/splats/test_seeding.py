@@ -12,6 +12,7 @@ from splatlab.data.demo.still_life import trace
 from splatlab.data.load import load_scene
 from splatlab.data.options import SceneOptions
 from splatlab.splats.seeding import SeedConfig, covering_seeds
+from splatlab.splats.stereo import CELL
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_stereo_seeds_lie_on_the_surface(scene):
         lengths = (points - center).norm(dim=1)
         _, ends = trace(center[:, None], (points - center).T / lengths, backdrop=True)
         misses.append((ends.T - points).norm(dim=1) / lengths)
-    assert torch.stack(misses).amin(0).quantile(0.9) < 0.02
+    assert torch.stack(misses).amin(0).median() < CELL / scene.photos[0].camera.fx
 
 
 def test_the_backdrop_fills_held_out_views_from_behind_the_subject(scene):

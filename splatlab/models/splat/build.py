@@ -38,6 +38,7 @@ def build_parts(
     data, on_gpu = config.data, device.type == "cuda"
     kernels = config.kernels.resolve(on_gpu, config.model.is_packed)  # refuse before loading
     compile_in_background(expected_kernels(config, kernels), device)
+    torch.manual_seed(config.seed)  # a user's modules draw their first weights
     losses = instantiate_all("model.losses", config.model.losses, ImageLoss, Callable)
     corrections = instantiate_all("model.corrections", config.model.corrections, Module, Correction)
     scene = open_scene(data, device, checkpoint)
@@ -60,7 +61,6 @@ def build_parts(
     )
 
     first = gaussians if checkpoint is None else checkpoint.gaussians
-    torch.manual_seed(config.seed)
     model = assemble_splats(
         scene,
         config.model,

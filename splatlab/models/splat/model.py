@@ -29,8 +29,8 @@ from splatlab.ops.variants import Kernels, Op
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
-from splatlab.splats.backend import Update
 from splatlab.splats.angular_size import limit_angular_size
+from splatlab.splats.backend import Update
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic

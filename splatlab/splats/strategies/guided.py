@@ -1,4 +1,4 @@
-"""Densification to a budget: split what the loss pulls at the most, and drop what shows the least."""
+"""Densification to a budget: split the splats with the most gradient, drop those least seen."""
 
 import math
 from collections.abc import Collection
