@@ -128,6 +128,9 @@ def explained() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise SplatlabError(_explanation(error)) from error
+    except UnicodeDecodeError as error:
+        start = error.object[:40].decode(errors="replace")
+        raise SplatlabError(f"Save the config file that begins {start!r} as UTF-8.") from error
 
 
 @cache  # copying takes a fifth of the time of building

@@ -31,7 +31,8 @@ def layered(
     """The typed config, and notes on what was chosen. `files` loses its `hydra` node to it."""
     with open_dict(files):
         hydra = files.pop("hydra")
-    choices, written = hydra.runtime.choices, _plain(files)
+    choices, written, notes = hydra.runtime.choices, _plain(files), []
+    OmegaConf.set_struct(choices, False)
     candidates = written.pop("automatic", {})
     # The recipe and the classes decide which keys exist, and depend on the command line's values.
     asked = OmegaConf.create(written)
@@ -53,9 +54,10 @@ def layered(
         else:
             choices.strategy = choices.get(f"strategy@automatic.{recipe}.strategy")
     else:
-        beneath = {}
+        beneath = {"recipe": "none"}
+        if not choices.get("recipe") and "recipe" not in written:
+            notes.append("No recipe applies. A primary config gets one by including `config`.")
 
-    notes = []
     if choices.get("strategy") == _RECIPES_STRATEGY and not names_strategy:
         chosen = variant_class("strategy", _merged(beneath, written))
         if keys := _keys_of(DefaultStrategy) - _keys_of(chosen) & set(asked.get("strategy", ())):

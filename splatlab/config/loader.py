@@ -83,7 +83,7 @@ class Composer:
             config.hydra.job.chdir = False
             notes.append("hydra.job.chdir is ignored: a run writes to `out` from where it started.")
         for note in set(notes) - self._said:
-            log.info("%s", note)
+            log.warning("%s", note)
         self._said.update(notes)
         return config
 
@@ -100,8 +100,10 @@ class Composer:
                 choosing.append("logger=csv")  # only the run's own metrics.csv is left
             elif key == "sweeps":  # its files need no `# @package _global_`
                 choosing.append(f"+sweeps@_global_={line.partition('=')[2]}")
-            elif override.is_hydra_override() or self._is_group(override, search_path):
+            elif override.is_hydra_override():
                 choosing.append(line)
+            elif self._is_group(override, search_path):
+                choosing.append(f"~{key}" if line == f"{key}=null" else line)
             elif not override.is_sweep_override():
                 values.append(override)
         return choosing, values

@@ -29,6 +29,7 @@ def own_files(tmp_path, monkeypatch):
         "experiment/mine": "# @package _global_\ndefaults: [override /strategy: mcmc]\nseed: 5",
         "callbacks/stop": "stop: {_target_: lightning.pytorch.callbacks.EarlyStopping}",
         "sweeps/seeds": "hydra: {sweeper: {params: {seed: '3,4'}}}",
+        "bare": "seed: 9",
         "paper": "defaults: [config, _self_]\nseed: 9\ntrainer: {max_steps: 11}",
     }
     for name, text in files.items():
@@ -59,6 +60,9 @@ def printed(capsys):
         ("+callbacks=stop +callbacks.stop.patience=2", "callbacks.stop.patience", 2),
         ("--config-name paper", "trainer.max_steps", 11),
         (f"strategy._target_={__name__}.Own strategy.own_key=1", "strategy.own_key", 1),
+        ("--config-name bare", "recipe", "none"),
+        ("recipe=null", "trainer.max_steps", 30_000),
+        ("~strategy", "data.path", "x"),
         ("~logger", "logger.backend", "csv"),
         ("seed=3 out=runs/${seed}", "out", "runs/${seed}"),
         ("seed=3 out=runs/${seed} --resolve", "out", "runs/3"),
@@ -70,6 +74,12 @@ def test_what_the_user_wrote_is_the_config(line, key, value, printed):
     for name in key.split("."):
         config = config[name]
     assert config == value
+
+
+def test_a_file_in_another_encoding_gets_a_message(capsys):
+    Path("own/trainer/short.yaml").write_bytes("# durée\nmax_steps: 7".encode("latin-1"))
+    assert main(["train", "-cd", "own", "trainer=short"]) == 1
+    assert "as UTF-8" in capsys.readouterr().err
 
 
 def test_text_needs_no_quotes_and_interpolates():
