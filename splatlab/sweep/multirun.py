@@ -123,7 +123,8 @@ def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[
     """The jobs that are still to run, each with its folder."""
     providers = [source.provider for source in hydra.runtime.config_sources]
     uses_own_files = any("command-line" in name or "searchpath" in name for name in providers)
-    placed, afresh = {}, {}
+    placed: dict[Path, Job] = {}
+    afresh: dict[Path, tuple[JobRecord, RunConfig]] = {}
     for number, job in enumerate(jobs):
         earlier = folders.find(job.record, uses_own_files, even_if_altered=job.config.overwrite)
         path = earlier[0] if earlier else folders.create(job.record, number, job.folder_name)
