@@ -14,9 +14,9 @@ class SplatlabError(Exception):
 class Stopped(BaseException):
     """A signal ended the run. Like `KeyboardInterrupt`, it also ends a sweep."""
 
-    def __init__(self, message: str, signal: int) -> None:
+    def __init__(self, message: str, signal: int, is_saved: bool = False) -> None:
         super().__init__(message)
-        self.signal = signal
+        self.signal, self.is_saved = signal, is_saved
 
 
 def require(condition: bool, message: str) -> None:

@@ -47,10 +47,13 @@ def steadied(cameras: Sequence[Camera], up: np.ndarray) -> list[Camera]:
     return [replace(lens, cam_to_world=camera.cam_to_world) for camera in cameras]
 
 
-def through(cameras: Sequence[Camera], distance: float, count: int) -> list[Camera]:
+def through(
+    cameras: Sequence[Camera], distance: float, count: int, closed: bool = False
+) -> list[Camera]:
     """A spline at an even pace, on which turning a radian takes as long as moving `distance`."""
-    first = cameras[0]
+    first, lap = cameras[0], len(cameras)
     cameras = [framed(camera, first.width, first.height) for camera in cameras]
+    cameras *= 3 if closed else 1  # the middle lap starts as smoothly as it ends
     poses = np.stack([camera.cam_to_world for camera in cameras])
     centers, turns = poses[:, :3, 3], Rotation.from_matrix(poses[:, :3, :3])
     lenses = np.array([(c.fx, c.fy, c.cx, c.cy) for c in cameras])
@@ -63,7 +66,8 @@ def through(cameras: Sequence[Camera], distance: float, count: int) -> list[Came
     if len(kept) == 1:
         return [first] * count
 
-    moments = np.linspace(0, times[kept[-1]], count)
+    start, end = times[[lap, 2 * lap] if closed else [0, kept[-1]]]
+    moments = np.linspace(start, end, count, endpoint=not closed)
     path = np.tile(np.eye(4), (count, 1, 1))
     path[:, :3, :3] = RotationSpline(times[kept], turns[kept])(moments).as_matrix()
     path[:, :3, 3] = CubicSpline(times[kept], centers[kept], bc_type="natural")(moments)

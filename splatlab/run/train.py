@@ -289,7 +289,7 @@ class Run:
     def _stopped(self, is_saved: bool) -> Stopped:
         assert self._stop.signal is not None
         message = f"Stopped by {self._stop.signal.name} at step {self.model.steps_done}."
-        return Stopped(f"{message} {self._resume_hint}" if is_saved else message, self._stop.signal)
+        return Stopped(message + f" {self._resume_hint}" * is_saved, self._stop.signal, is_saved)
 
     def _log(self, values: Mapping[str, float | None]) -> None:
         if known := {name: value for name, value in values.items() if value is not None}:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _MARGIN = 1.1  # around a photo's frame
 _CLICK_RADIANS = 0.01  # by which a click may miss
+_SAME_PLACE = 0.003  # of the overview's distance
 
 
 def camera_of(eye: "CameraHandle") -> Camera:
@@ -25,6 +27,20 @@ def camera_of(eye: "CameraHandle") -> Camera:
     return Camera(width, height, focal, focal, width / 2, height / 2, pose)
 
 
+def is_tall(width: int, height: int) -> bool:
+    """Whether a window is shaped like a phone's."""
+    return height > 1.3 * width
+
+
+def is_at(eye: "CameraHandle", place: np.ndarray, bearings: Bearings) -> bool:
+    return bool(np.linalg.norm(eye.position - place) < _SAME_PLACE * bearings.distance)
+
+
+def stand_up(eye: "CameraHandle", up: np.ndarray) -> None:
+    with suppress(ValueError):  # viser refuses it while the view is exactly along it
+        eye.up_direction = up
+
+
 def go_to_overview(eye: "CameraHandle", bearings: Bearings) -> None:
     _move(eye, bearings.eye, bearings.focus, bearings.up, OVERVIEW_SLOPE, OVERVIEW_SLOPE)
     eye.near, eye.far = bearings.distance / 200, bearings.distance * 200
@@ -32,14 +48,14 @@ def go_to_overview(eye: "CameraHandle", bearings: Bearings) -> None:
 
 def go_to_photo(eye: "CameraHandle", camera: Camera, bearings: Bearings) -> None:
     """The same pose, with the photo's whole frame in the window."""
-    right, down, forward = camera.cam_to_world[:3, :3].T
-    depth = max((bearings.focus - camera.center) @ forward, bearings.distance / 4)
-    # Of the directions that are up in this photo, orbit about the nearest to the scene's own.
-    up = bearings.up - (bearings.up @ right) * right
     across = _MARGIN * max(camera.cx, camera.width - camera.cx) / camera.fx
     along = _MARGIN * max(camera.cy, camera.height - camera.cy) / camera.fy
-    target = camera.center + depth * forward
-    _move(eye, camera.center, target, up if up @ down < -0.1 else -down, across, along)
+    _move(eye, *_pose(camera, bearings), across, along)
+
+
+def go_to_view(eye: "CameraHandle", camera: Camera, bearings: Bearings) -> None:
+    """The same pose and vertical field of view."""
+    _move(eye, *_pose(camera, bearings), 0, camera.height / 2 / camera.fy)
 
 
 def frustums(cameras: Sequence[Camera], depth: float) -> np.ndarray:
@@ -64,6 +80,15 @@ def clicked(outlines: np.ndarray, origin: np.ndarray, direction: np.ndarray) -> 
     depths, misses = middles @ direction, np.linalg.norm(np.cross(middles, direction), axis=1)
     shares = np.where(depths > radii, misses / (radii + _CLICK_RADIANS * np.abs(depths)), np.inf)
     return int(shares.argmin()) if shares.min() < 1 else None
+
+
+def _pose(camera: Camera, bearings: Bearings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As the browser takes it: a position, a point to orbit about, and an up direction."""
+    right, down, forward = camera.cam_to_world[:3, :3].T
+    depth = max((bearings.focus - camera.center) @ forward, bearings.distance / 4)
+    # Of the directions that are up in this view, orbit about the nearest to the scene's own.
+    up = bearings.up - (bearings.up @ right) * right
+    return camera.center, camera.center + depth * forward, up if up @ down < -0.1 else -down
 
 
 def _move(

@@ -7,104 +7,150 @@ import numpy as np
 
 from splatlab.errors import SplatlabError
 from splatlab.viewer import cameras
-from splatlab.viewer.comparison import GRID_COLOR, compare
+from splatlab.viewer.comparison import GRID_COLOR, Comparison, compare
 from splatlab.viewer.subject import Photos, Subject
-from splatlab.viewer.widgets import Drawn, Text, set_value
+from splatlab.viewer.widgets import Drawn, Text, add_legend, add_lines, pressed, set_value
 
 if TYPE_CHECKING:
     from viser import ClientHandle, SceneClickEvent
 
 TRAINING_COLOR, HELD_OUT_COLOR = (10, 70, 255), (255, 10, 120)
 _FRUSTUM_DEPTH = 0.03  # of the overview's distance
+_LONGEST_LIST = 500  # thousands of names would stall the page
+_NO_PHOTO = "choose a photo"
 
 
 class PhotoPanel:
-    def __init__(self, client: "ClientHandle", count: int, wake: Callable[[Any], None]) -> None:
+    def __init__(self, client: "ClientHandle", photos: Photos, wake: Callable[[Any], None]) -> None:
         self._client, self._drawn, self._wake = client, Drawn(), wake
         self._click: SceneClickEvent | None = None
-        gui = client.gui
-        self._cameras = gui.add_checkbox("Cameras", True)
-        self._grid = gui.add_checkbox("Tile grid", False, hint="on the chosen photo")
-        # A slider, since a list of thousands of names would stall the page.
-        self._number = gui.add_slider("Photo", 0, count, 1, 0, marks=(), hint="0 is none")
-        self._search = gui.add_text("Find", "", hint="part of a photo's name")
-        self._caption = Text(gui)
-        self._comparison = gui.add_image(
-            np.zeros((1, 1, 3), np.uint8), format="jpeg", jpeg_quality=92, visible=False
-        )
-        for control in (self._cameras, self._grid, self._number, self._search):
+        self._comparison: Comparison | None = None
+        self._place, self._shows_cameras = np.zeros(3), False
+        gui, scene = client.gui, photos.scene
+        self._held_out = {_entry(photos, i): i for i in scene.test_ids[:_LONGEST_LIST]}
+        with gui.add_folder("Photos"):
+            self._cameras = gui.add_checkbox("Cameras", True, hint="click one to go to its photo")
+            legend = {
+                TRAINING_COLOR: f"{len(scene.train_ids):,} trained on",
+                HELD_OUT_COLOR: f"{len(scene.test_ids):,} held out",
+            }
+            add_legend(gui, legend)
+            count = len(photos.cameras)
+            self._number = gui.add_slider("Photo", 0, count, 1, 0, marks=(), hint="0 is none")
+            self._list = gui.add_dropdown(
+                "Held out", [_NO_PHOTO, *self._held_out], visible=bool(self._held_out)
+            )
+            self._search = gui.add_text("Find", "", hint="part of a photo's name")
+            self._found, self._caption = Text(gui), Text(gui)
+            self._back = gui.add_button("Back to the photo", visible=False)
+            self._compares = gui.add_checkbox("Compare", True, hint="the photo with its render")
+            self._grid = gui.add_checkbox("Tile grid", False, hint="on the chosen photo")
+        choices = (self._number, self._list, self._search)
+        for control in (self._cameras, self._compares, self._grid, *choices):
             control.on_update(wake)
+        self._back.on_click(wake)
         client.scene.on_click()(self._note_click)
 
-    def choose_none(self) -> None:
-        set_value(self._number, 0)
+    @property
+    def has_chosen(self) -> bool:
+        return self._number.value > 0
 
-    def update(self, subject: Subject, photos: Photos) -> None:
-        self._follow_search_and_click(subject, photos)
-        number = min(max(self._number.value, 0), len(photos.cameras))
-        index = number - 1 if number else None
-        if self._drawn.changed("place", index):
-            set_value(self._cameras, index is None)  # a photo's neighbours would block its view
-            if index is not None:
-                cameras.go_to_photo(self._client.camera, photos.cameras[index], subject.bearings)
+    def update(self, subject: Subject, photos: Photos) -> tuple[Comparison, int] | None:
+        """Returns what to show instead of the scene, with its grid, while the view is a photo's."""
+        eye, index = self._client.camera, self._chosen(subject, photos)
+        goes_there = pressed(self._back) | self._drawn.changed("place", index)
+        if goes_there and index is not None:
+            cameras.go_to_photo(eye, photos.cameras[index], subject.bearings)
+            self._place = photos.cameras[index].center  # which refining the pose then leaves
+        is_there = index is not None and cameras.is_at(eye, self._place, subject.bearings)
+        self._back.visible = index is not None and not is_there
 
-        if self._drawn.changed("cameras", self._cameras.value, subject.step):
+        self._shows_cameras = self._cameras.value and not is_there  # they would block the photo
+        if self._drawn.changed("cameras", self._shows_cameras, subject.step):
             self._draw_cameras(subject, photos)
+        if self._drawn.changed("photo", index, subject.step):
+            self._compare(subject, photos, index)
         grid = photos.grid if self._grid.value else 1
-        if self._drawn.changed("photo", index, grid, subject.step):
-            self._draw_photo(subject, photos, index, grid)
+        comparison = self._comparison if is_there and self._compares.value else None
+        outlined = index if comparison is None else None
+        if self._drawn.changed("frame", outlined, grid, subject.step):
+            self._draw_frame(subject, photos, outlined, grid)
+        return None if comparison is None else (comparison, grid)
 
     def _note_click(self, click: "SceneClickEvent") -> None:
         self._click = click
         self._wake(click)
 
-    def _follow_search_and_click(self, subject: Subject, photos: Photos) -> None:
-        index, wanted = None, self._search.value.casefold()
-        if self._drawn.changed("search", wanted) and wanted:
-            names = enumerate(photo.name.casefold() for photo in photos.scene.photos)
-            index = next((i for i, name in names if wanted in name), None)
+    def _chosen(self, subject: Subject, photos: Photos) -> int | None:
+        """Follow whichever control has changed, and bring the others into line with it."""
+        number = min(max(self._number.value, 0), len(photos.cameras))
+        before = index = number - 1 if number else None
+        if self._drawn.changed("list", self._list.value):
+            index = self._held_out.get(self._list.value, index)
         click, self._click = self._click, None
-        if click is not None and self._cameras.value:
+        if click is not None and self._shows_cameras:
             ray = np.array([click.ray_origin, click.ray_direction])
-            index = cameras.clicked(_frustums(subject, photos), *ray)
-        if index is not None:
+            if (clicked := cameras.clicked(_frustums(subject, photos), *ray)) is not None:
+                index = clicked
+        is_typed = self._drawn.changed("search", self._search.value)
+        if is_typed:
+            index = next(iter(self._find(photos)), index)
+        if index is not None and index != before:
             set_value(self._number, index + 1)
+        if self._drawn.changed("chosen", index):
+            entry = _NO_PHOTO if index is None else _entry(photos, index)
+            set_value(self._list, entry if entry in self._held_out else _NO_PHOTO)
+            self._drawn.changed("list", self._list.value)
+            if not is_typed:
+                set_value(self._search, "")
+                self._found.show([])
+        return index
+
+    def _find(self, photos: Photos) -> list[int]:
+        text = self._search.value.strip()
+        names = enumerate(photo.name.casefold() for photo in photos.scene.photos)
+        found = [index for index, name in names if text and text.casefold() in name]
+        if text and not found:
+            self._found.show([f"No photo has “{text}” in its name."])
+        else:
+            self._found.show([f"This is the first of {len(found):,} matches."] * (len(found) > 1))
+        return found
 
     def _draw_cameras(self, subject: Subject, photos: Photos) -> None:
-        if not self._cameras.value:
+        if not self._shows_cameras:
             self._client.scene.remove_by_name("/cameras")
             return
         lines = _frustums(subject, photos)
         colors = np.full(lines.shape, HELD_OUT_COLOR, np.uint8)
         colors[list(photos.scene.train_ids)] = TRAINING_COLOR
-        self._add_lines("/cameras", lines.reshape(-1, 2, 3), colors.reshape(-1, 2, 3))
+        add_lines(self._client, "/cameras", lines, colors)
 
-    def _draw_photo(self, subject: Subject, photos: Photos, index: int | None, grid: int) -> None:
+    def _draw_frame(self, subject: Subject, photos: Photos, index: int | None, grid: int) -> None:
         if index is None:
             self._client.scene.remove_by_name("/frame")
-            self._caption.show([])
-            self._comparison.visible = False
             return
         depth = _FRUSTUM_DEPTH * subject.bearings.distance
         lines = cameras.tile_lines(photos.cameras[index], grid, depth)
-        self._add_lines("/frame", lines, np.array(GRID_COLOR, np.uint8))
-        try:
-            self._comparison.image = compare(subject, photos, index, grid)
-            self._caption.show([*_caption(photos, index), "The photo, then its render:"])
-            self._comparison.visible = True
-        except SplatlabError as error:  # such as a photo that has gone
-            self._caption.show([*_caption(photos, index), str(error)])
-            self._comparison.visible = False
+        add_lines(self._client, "/frame", lines, GRID_COLOR)
 
-    def _add_lines(self, name: str, lines: np.ndarray, colors: np.ndarray) -> None:
-        self._client.scene.add_line_segments(
-            name, lines, colors, thickness=1.5, thickness_units="screen"
-        )
+    def _compare(self, subject: Subject, photos: Photos, index: int | None) -> None:
+        self._comparison = None
+        caption = [] if index is None else _caption(photos, index)
+        try:
+            if index is not None:
+                self._comparison = compare(subject, photos, index)
+        except SplatlabError as error:  # such as a photo that has gone
+            caption.append(str(error))
+        self._caption.show(caption)
 
 
 def _frustums(subject: Subject, photos: Photos) -> np.ndarray:
     shrink = min(100 / len(photos.cameras), 1) ** 0.5  # or thousands would hide the scene
     return cameras.frustums(photos.cameras, _FRUSTUM_DEPTH * subject.bearings.distance * shrink)
+
+
+def _entry(photos: Photos, index: int) -> str:
+    return f"{index + 1}: {photos.scene.photos[index].name}".encode(errors="replace").decode()
 
 
 def _caption(photos: Photos, index: int) -> list[str]:

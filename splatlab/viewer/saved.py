@@ -11,7 +11,7 @@ from splatlab.data.decode import decode
 from splatlab.errors import SplatlabError, require
 from splatlab.run.saved_splats import UP_IS_A_GUESS, open_splats
 from splatlab.viewer.server import listening, url_of
-from splatlab.viewer.subject import Photos, Subject
+from splatlab.viewer.subject import Photos, Source, Subject
 from splatlab.viewer.tabs import Tabs
 
 log = logging.getLogger(__name__)
@@ -57,4 +57,5 @@ def open_subject(
         notes.append(f"No cameras: {saved.why_no_scene}")
     if up is None and not saved.knows_up:
         notes.append(UP_IS_A_GUESS)
-    return Subject(str(path), renderer, saved.bearings(up), photos, saved.step, tuple(notes))
+    bearings, source = saved.bearings(up), Source(saved, overrides)
+    return Subject(str(path), renderer, bearings, photos, saved.step, tuple(notes), source)

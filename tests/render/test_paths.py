@@ -71,3 +71,12 @@ def test_another_shape_of_frame_stretches_nothing():
 def test_names_are_in_counting_order():
     names = ["a/2.jpg", "a/10.jpg", "b/1.jpg"]
     assert in_counting_order(names[::-1]) == names
+
+
+def test_a_closed_path_has_no_jolt_where_it_starts_again():
+    keys = cameras_at(ring()[::6])
+    places = centers(paths.through(keys, 4, 100, closed=True))
+    steps = np.roll(places, -1, 0) - places
+    np.testing.assert_allclose(places[0], keys[0].center, atol=1e-9)
+    jolts = np.linalg.norm(steps - np.roll(steps, 1, 0), axis=1)
+    assert jolts.max() < 0.15 * np.linalg.norm(steps, axis=1).min()

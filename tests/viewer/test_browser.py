@@ -24,13 +24,18 @@ def test_a_run_is_drawn_upright_with_its_cameras_and_photos(saved_run):
 
             rows, columns = matches(canvas(page), HELD_OUT).nonzero()
             page.mouse.click(int(columns[0]), int(rows[0]))  # a corner of its outline
-            page.get_by_text("held out").wait_for()
+            page.get_by_text("held out, ").wait_for()
             page.get_by_label("Tile grid").check()
             page.locator(".mantine-TextInput-input:visible").fill("ONERROR")
-            page.get_by_text(MARKUP).wait_for()
+            page.get_by_text(f"{MARKUP} held out").wait_for()
             assert page.locator("[onerror]").count() == 0
             page.get_by_text("held out, 48×32 in 2×2 tiles").wait_for()
-            page.wait_for_function("document.querySelector('img[src^=blob]')?.naturalWidth > 300")
+
+            def shows_the_render_on_the_right():
+                return places(np.array_split(canvas(page), 2, 1)[1])[:2, 0].min() > 0.4
+
+            until(shows_the_render_on_the_right, "the comparison")
+            page.get_by_label("Compare").uncheck()
 
             def shows_the_grid():
                 """Its middle lines cross the photo's frame, a little off the principal point."""

@@ -40,6 +40,7 @@ def test_a_browser_pauses_a_run_sees_it_and_lets_it_go_on(scene, tmp_path):
 
     def visit(url):
         with browser_page(url) as page:
+            page.get_by_text("The splats appear after the first step").wait_for()
             page.get_by_label("Pause").check()
             try:
                 page.get_by_text("12 splats at step 1").wait_for()
@@ -48,6 +49,8 @@ def test_a_browser_pauses_a_run_sees_it_and_lets_it_go_on(scene, tmp_path):
                 assert not (tmp_path / "run/metrics.json").exists()
             finally:
                 page.get_by_label("Pause").click()
+            page.get_by_text(f"splatlab view {tmp_path / 'run'}").wait_for()
+            assert page.get_by_text("splats at step 4").is_visible()
 
     with visited(visit):
         assert run(scene, tmp_path / "run", *LIVE, callbacks=[HELD])["steps"] == 4
@@ -73,12 +76,12 @@ def test_watching_changes_neither_the_result_nor_the_clock(scene, tmp_path, monk
             tab.set("Pause", True)
             try:
                 tab.set("Full render", True)
-                assert tab.full_render().any()
+                assert tab.picture().any()
                 tab.set("Full render", False)
-                tab.next(lambda message: message["type"] == "GaussianSplatsMessage" or None)
+                tab.next(lambda message: message.get("format") == "png" or None)  # behind splats
                 tab.set("Full render", True)
                 tab.set("Photo", 2)
-                tab.comparison()
+                tab.text("trained on, ")
             finally:
                 tab.set("Pause", False)
             tab.text("at step 9")
@@ -89,7 +92,7 @@ def test_watching_changes_neither_the_result_nor_the_clock(scene, tmp_path, monk
     gates = [HELD, At(10, lambda _: seen.wait(PATIENCE))]
     with visited(visit):
         metrics = run(scene, tmp_path / "watched", *settings, *LIVE, callbacks=gates)
-    assert len(hours) > 10 and metrics["train_seconds"] < 3600
+    assert len(hours) >= 10 and metrics["train_seconds"] < 3600
     assert threads == {threading.main_thread()}
     assert not saved(tmp_path / "watched")["config"]["viewer"]  # resuming opens no port unasked
     if device == "cpu":  # a GPU's sums have no fixed order
@@ -123,6 +126,8 @@ def test_ctrl_c_ends_a_paused_run_at_its_step(scene, tmp_path):
                 tab.text("at step 1")
             finally:
                 press_ctrl_c()
+            notice = tab.next(lambda m: m["props"] if "Notification" in m["type"] else None)
+            assert notice["title"] == "Stopped and saved" and "resume=" in notice["body"]
 
     with visited(visit), pytest.raises(Stopped, match="SIGINT at step 1"):
         run(scene, tmp_path / "run", *LIVE, callbacks=[HELD])

@@ -3,6 +3,7 @@
 import shutil
 import socket
 import sys
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -48,29 +49,34 @@ def test_the_full_render_has_view_dependent_colour(saved_run, device):
         with BareTab(url) as tab:
             assert tab.text(r"280 splats at step 0")
             tab.set("Full render", True)
-            assert places(tab.full_render())[0, 1] < 0.5  # red on top
+            assert places(tab.picture())[0, 1] < 0.5  # red on top
             for height, ground in ((1, (255, 0, 255)), (-1, (0, 0, 255))):
                 tab.look_from(focus + 0.1 * (eye - focus) + height * up, focus, up)
-                assert (np.abs(tab.full_render() - np.array(ground)).max(2) < 40).mean() > 0.02
-            tab.set("Photo", 2)
-            assert tab.comparison().shape == (2 * 32 * 7, 48 * 7, 3)
+                assert (np.abs(tab.picture() - np.array(ground)).max(2) < 40).mean() > 0.02
 
     view(visit, saved_run, f"trainer.accelerator={device}")
 
 
 @DEVICES
-def test_a_comparison_is_the_photo_above_its_render_under_the_grid(saved_run, device):
+def test_a_comparison_fills_the_window_with_the_photo_and_its_render(saved_run, device):
     subject = open_subject(saved_run, [f"trainer.accelerator={device}"])
-    plain, gridded = (compare(subject, subject.photos, 0, grid)[::7, ::7] for grid in (1, 2))
+    comparison = compare(subject, subject.photos, 0)
     scored = np.asarray(Image.open(next((saved_run / "renders").glob("*img*"))))
-    assert (plain[:32] == noise(0)).all()
-    assert np.abs(plain[32:] - scored[:, 48:].astype(int)).max() <= 3
-    lines = np.zeros((64, 48), bool)
-    lines[[16, 48]] = lines[:, 24] = True
-    assert (gridded[lines] == GRID_COLOR).all() and (gridded[~lines] == plain[~lines]).all()
+    assert (comparison.photo == noise(0)).all()
+    assert np.abs(comparison.render - scored[:, 48:].astype(int)).max() <= 3
+
+    red, green = (np.full((32, 48, 3), color, np.uint8) for color in ((255, 0, 0), (0, 255, 0)))
+    plain = replace(comparison, photo=red, render=green)
+    wide, tall = plain.filling(1046, 768), plain.filling(360, 640)
+    np.testing.assert_allclose(places(wide)[:2], [(0.25, 0.52), (0.75, 0.52)], atol=0.01)
+    np.testing.assert_allclose(places(tall)[:2], [(0.5, 0.22), (0.5, 0.62)], atol=0.01)
+    assert (wide == (255, 0, 0)).all(2).sum() > 510 * 340
+    lines = (plain.filling(1046, 768, grid=2) == GRID_COLOR).all(2)
+    assert np.flatnonzero(lines[300]).mean() == pytest.approx(523, abs=2)
+    assert lines[300, 259:263].any() and lines.sum(1).max() > 1030
 
 
-def test_a_click_or_a_name_goes_to_a_photo(saved_run):
+def test_a_click_a_name_or_the_list_goes_to_a_photo_and_a_button_returns(saved_run):
     subject = open_subject(saved_run)
     eye, center = subject.bearings.eye, subject.photos.cameras[3].center
 
@@ -80,10 +86,28 @@ def test_a_click_or_a_name_goes_to_a_photo(saved_run):
             ray = {"ray_origin": eye.tolist(), "ray_direction": (center - eye).tolist()}
             more = {"event_type": "click", "screen_pos": [[0.5, 0.5]], "modifier": None}
             tab.send("ScenePointerMessage", **ray, **more)
-            tab.next(lambda message: np.allclose(message.get("position", 0), center) or None)
+            tab.place(center)
             assert tab.text("d.png\ntrained on")
+            assert tab.picture().shape == (120, 160, 3)
+
             tab.set("Find", "F.PN")
             assert tab.text("f.png\ntrained on")
+            tab.set("Find", "nowhere")
+            assert tab.text("No photo has “nowhere”")
+            tab.set("Held out", "5: e.png")
+            assert tab.value("Find") == "" and tab.text("e.png\nheld out")
+
+            tab.set("Overview", True)
+            tab.place(eye)
+            tab.lines("/cameras")
+            tab.set("Back to the photo", True)
+            tab.place(subject.photos.cameras[4].center)
+            tab.set("Cameras", False)
+            tab.set("Overview", True)
+            tab.place(eye)
+            drawn = set()
+            tab.next(lambda m: drawn.add(m.get("name")) or m.get("name") == "/frame" or None)
+            assert "/cameras" not in drawn
 
     view(visit, saved_run)
 
@@ -108,7 +132,7 @@ def test_up_can_be_stated_and_the_browser_spared(tmp_path):
         with BareTab(url) as tab:
             tab.text("draws the 100 that")
             tab.set("Full render", True)
-            (_, red_y), _, (_, blue_y) = places(tab.full_render())
+            (_, red_y), _, (_, blue_y) = places(tab.picture())
             assert red_y > blue_y
 
     view(visit, save_ply(tmp_path / "a.ply", snowman()), "--up=-z", "--max-splats=100")
@@ -127,7 +151,7 @@ def test_a_run_whose_scene_has_moved_shows_its_splats(tmp_path):
             tab.set("Photo", 2)
             tab.text(r"tiles\n.*b\.png")
             tab.set("Photo", 3)
-            tab.comparison()
+            tab.picture()
 
     view(visit, folder, f"data.path={tmp_path / 'moved'}")
 

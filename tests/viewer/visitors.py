@@ -66,23 +66,25 @@ def need_chromium():
 
 
 @contextmanager
-def browser_page(url):
-    """Checks afterwards that the page had no error, and asked for nothing but the viewer."""
+def browser_page(url, size=(800, 480), **options):
+    """Checks afterwards that the page had no error, and asked for nothing but `url`."""
     from playwright.sync_api import sync_playwright
 
     flags = [*QUIET, "--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page, requests, errors = browser.new_page(viewport={"width": 800, "height": 420}), [], []
+        page = browser.new_page(viewport={"width": size[0], "height": size[1]}, **options)
+        requests, errors = [], []
         page.set_default_timeout(1000 * PATIENCE)
         page.context.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(url)
-        page.locator(".mantine-Notification-closeButton").click()  # "software WebGL"
+        if url.startswith("http"):
+            page.locator(".mantine-Notification-closeButton").click()  # "software WebGL"
         yield page
         browser.close()
     assert not errors
-    assert not [r for r in requests if not r.startswith((f"{url}/", "blob:", "data:"))]
+    assert not [r for r in requests if r != url and not r.startswith((f"{url}/", "blob:", "data:"))]
 
 
 def canvas(page):
@@ -138,11 +140,23 @@ class BareTab:
     def text(self, pattern):
         return self.next(lambda m: re.search(pattern, m.get("updates", {}).get("content", "")))
 
-    def full_render(self):
+    def picture(self):
+        """A full render, or a comparison."""
         return _decoded(self.next(lambda m: m["rgb_data"] if m.get("format") == "jpeg" else None))
 
-    def comparison(self):
-        return _decoded(self.next(lambda m: m.get("updates", {}).get("_data")))
+    def lines(self, name):
+        self.next(lambda m: (m["type"], m.get("name")) == ("LineSegmentsMessage", name) or None)
+
+    def value(self, label):
+        """The next that the server gives a control."""
+        control = self._controls[label]
+        return self.next(
+            lambda m: m.get("updates", {}).get("value") if m.get("uuid") == control else None
+        )
+
+    def place(self, position):
+        """Waits until the server moves the view there."""
+        self.next(lambda m: np.allclose(m.get("position", np.nan), position) or None)
 
     def _receive(self):
         import msgspec
