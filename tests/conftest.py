@@ -1,12 +1,19 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
 
+from splatlab.export import web_viewer
 from tests.emulator import emulated
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+# Where .ci/run puts it. With this set, no test downloads it.
+os.environ.setdefault(
+    "SPLATLAB_WEB_VIEWER",
+    f"{sys.prefix}/node/playcanvas-supersplat-viewer-{web_viewer.VERSION}.tgz",
+)
 
 
 def pytest_runtest_setup(item):

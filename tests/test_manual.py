@@ -1,5 +1,6 @@
 """The commands of the README and the manual run, on tiny scenes and for a few steps."""
 
+import os
 import re
 import shlex
 import shutil
@@ -80,7 +81,7 @@ def run(words):
     elif "viewer=true" in words:
         with visitors.visited(lambda url: None):
             assert main([*words, "viewer_port=0"]) == 0
-    else:
+    elif "html" not in " ".join(words) or Path(os.environ["SPLATLAB_WEB_VIEWER"]).is_file():
         has_no_gpu = words[0] == "doctor" and not torch.cuda.is_available()
         assert main(words) == int(has_no_gpu), shlex.join(words)
 

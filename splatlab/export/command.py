@@ -18,7 +18,7 @@ from splatlab.export.cameras import write_cameras
 from splatlab.export.clean import find_clutter
 from splatlab.export.cost import Yardstick
 from splatlab.export.crop import CropBox, subject_box
-from splatlab.export.destination import claimed_folder
+from splatlab.export.destination import claimed_folder, require_free
 from splatlab.export.options import AUTO, DEFAULT_FORMATS, EXPORTED, ExportOptions
 from splatlab.export.page import write_page
 from splatlab.export.web_viewer import WebViewer, load_web_viewer
@@ -50,11 +50,14 @@ def export(
     overrides: Sequence[str] = (),
     options: ExportOptions | None = None,
 ) -> None:
+    options = options or ExportOptions(overwrite=out is not None)
+    if out and not options.overwrite and not splat_formats.is_splat_file(path):
+        require_free(out, formats or DEFAULT_FORMATS)  # before the run is read, which takes long
     saved = open_splats(path, overrides)
     if formats is None:
         formats = [name for name in DEFAULT_FORMATS if name != "colmap" or saved.run or saved.scene]
     with fresh_gpu(saved.device):
-        export_splats(saved, formats, out, options or ExportOptions(overwrite=out is not None))
+        export_splats(saved, formats, out, options)
 
 
 def export_splats(

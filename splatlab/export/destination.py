@@ -48,10 +48,8 @@ def claimed_folder(
             f"{sparse} holds the scene's own model. Choose another --out.",
         )
     if out is not None:
-        beside = [path for path in paths if path.parent == folder]
-        named = dict.fromkeys([*(folder / EXPORTED[name] for name in formats), *beside])
-        taken = [str(path) for path in named if os.path.lexists(path)]
-        require(overwrite or not taken, f"This would replace {', '.join(taken)}. {_REMEDY}")
+        if not overwrite:
+            require_free(out, formats)
         yield folder
         return
     root = folder.parent if saved.run else folder
@@ -62,6 +60,13 @@ def claimed_folder(
         yield folder
     finally:
         outputs.record(paths)
+
+
+def require_free(folder: Path, formats: Sequence[str]) -> None:
+    records = [path for name in formats for path in _files(folder, name) if path.parent == folder]
+    paths = dict.fromkeys([*(folder / EXPORTED[name] for name in formats), *records])
+    taken = [str(path) for path in paths if os.path.lexists(path)]
+    require(not taken, f"This would replace {', '.join(taken)}. {_REMEDY}")
 
 
 def _files(folder: Path, name: str) -> list[Path]:

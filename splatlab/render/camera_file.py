@@ -11,7 +11,7 @@ from splatlab.data.order import in_counting_order
 from splatlab.data.readers.capture import Capture
 from splatlab.data.readers.detect import read_capture
 from splatlab.data.readers.json_file import read_json
-from splatlab.data.readers.transforms import read_transforms
+from splatlab.data.readers.transforms import read_camera_path
 from splatlab.errors import SplatlabError, require
 from splatlab.geometry.alignment import IDENTITY, Similarity
 from splatlab.geometry.camera import Camera
@@ -63,7 +63,7 @@ def _read(path: Path, subject: Subject, dataparser: Path | None) -> tuple[Shots,
         if dataparser is None and subject.scene is not None and not found.is_ours:
             dataparser = _dataparser_beside(path)
     else:
-        capture = read_capture(path) if path.is_dir() else read_transforms(path)
+        capture = read_capture(path) if path.is_dir() else read_camera_path(path)
         shots, exported = _shots(capture, subject), load_transform(capture.path.absolute().parent)
         if exported and subject.frame.matches(exported.source):
             log.info("%s was levelled or scaled on export: moved back to these splats.", path)

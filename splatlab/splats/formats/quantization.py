@@ -112,7 +112,8 @@ def fit_palette(sh_rest: Tensor, seen: Visibility) -> Palette:
     generator = torch.Generator().manual_seed(0)
     waits = torch.empty(count).exponential_(generator=generator).to(device)
     entries = values[(seen.weights * values.square().sum((1, 2)) / waits).topk(size).indices]
-    entries[-1] = 0
+    if size < count:
+        entries[-1] = 0
     sample = torch.arange(count, device=device)
     if not sh_rest.is_cuda:
         sample = sample[:: math.ceil(count / (_CPU_SAMPLES_AN_ENTRY * size))]

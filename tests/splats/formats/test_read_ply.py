@@ -6,6 +6,8 @@ import torch
 
 from splatlab.errors import SplatlabError
 from splatlab.splats.formats import read_ply, read_splats, write_ply
+from tests.data.captures import write_colmap
+from tests.run.runs import run
 from tests.splats.formats.reference import FRAME, SURVEY_FRAME, assert_close, random_gaussians
 
 plyfile = pytest.importorskip("plyfile")
@@ -149,3 +151,12 @@ def test_a_bad_offset_file_is_named(path, record):
     path.with_name("scene.ply.offset.json").write_text(record)
     with pytest.raises(SplatlabError, match=r"offset\.json"):
         read_ply(path, FRAME, 3)
+
+
+@pytest.mark.parametrize("antialiased", [False, True])
+def test_training_from_an_antialiased_ply_warns_unless_it_is_too(path, caplog, antialiased):
+    write_ply(path, random_gaussians(), FRAME, antialiased=True)
+    scene = write_colmap(path.parent / "scene")
+    settings = (f"model.init_ply={path}", f"model.antialiased={antialiased}", "trainer.max_steps=0")
+    run(scene, path.parent / "run", *settings)
+    assert ("Set model.antialiased=true" in caplog.text) != antialiased
