@@ -20,7 +20,8 @@ _LEVELS_PER_OCTAVE = 4
 class CoarseToFine:
     start: float = 1.0  # the photos' side at the first step, as a share of their full side
     until: float = 0.5  # the share of the run after which they have their full size
-    # A larger photo starts at this size, if that is less.
+    # A larger photo starts at this size, if that is less. Each halving of its side after the first
+    # then takes `until` of what is left of the run.
     megapixels: float | None = field(default=None, metadata=yields_to("start"))
 
     def __post_init__(self) -> None:
@@ -30,10 +31,11 @@ class CoarseToFine:
 
     def scale(self, progress: float, pixels: int = 0) -> float:
         """Of the side of a photo that has that many pixels."""
-        start = self.start
+        octaves, until = -math.log2(self.start), self.until
         if self.megapixels is not None and pixels:
-            start = min(start, math.sqrt(1e6 * self.megapixels / pixels))
-        octaves = -math.log2(start) * max(1 - progress / self.until, 0)
+            octaves = max(octaves, math.log2(pixels / (1e6 * self.megapixels)) / 2)
+            until = 1 - (1 - until) ** max(octaves, 1)
+        octaves *= max(1 - progress / until, 0)
         return 2 ** (-math.ceil(octaves * _LEVELS_PER_OCTAVE) / _LEVELS_PER_OCTAVE)
 
 

@@ -70,3 +70,9 @@ def test_shrinking_weighs_colour_by_alpha_and_keeps_masked_pixels_out():
     assert pixels.rgb[0, :, 0].tolist() == [200, 100]
     assert pixels.alpha.tolist() == [[127, 255]]
     assert pixels.mask.tolist() == [[True, False]]
+
+
+def test_a_large_photo_starts_smaller_and_stays_small_for_longer():
+    coarse = CoarseToFine(start=0.5, until=0.4, megapixels=1)
+    assert [coarse.scale(p, 10**6) for p in (0, 0.2, 0.4)] == [0.5, 2**-0.5, 1]
+    assert [coarse.scale(p, 16 * 10**6) for p in (0, 0.33, 0.65)] == [0.25, 0.5, 1]
