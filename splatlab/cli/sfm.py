@@ -1,6 +1,7 @@
 """`splatlab sfm`, which finds the camera poses that training needs."""
 
 import argparse
+from dataclasses import fields
 
 from splatlab.cli.commands import Commands, user_path
 from splatlab.cli.signals import unwinding
@@ -9,16 +10,17 @@ _EXAMPLES = """examples:
   splatlab sfm photos scene                  then: splatlab train data.path=scene
   splatlab sfm walk.mp4 scene --frames 200
   splatlab sfm gopro scene --lens OPENCV_FISHEYE
+  splatlab sfm drone hall.mov stairs.mov scene
 
 It needs pycolmap: in your clone, pip install ".[sfm]"."""
 
 
 def register(commands: Commands) -> None:
-    summary = "make a scene to train from photos or a video"
+    summary = "make a scene to train from photos and videos"
     add = commands.add("sfm", summary, _sfm, _EXAMPLES).add_argument
-    add("source", type=user_path, metavar="PHOTOS_OR_VIDEO", help="a folder of photos, or a video")
+    add("sources", type=user_path, nargs="+", metavar="SOURCE", help="a folder or a video")
     add("out", type=user_path, metavar="OUT", help="a new or empty folder for the scene")
-    add("--frames", type=int, metavar="N", help="to pick from a video (3 a second, 30 to 300)")
+    add("--frames", type=int, metavar="N", help="to pick from each video (3 a second, 30 to 300)")
     add(
         "--feature-size",
         type=int,
@@ -29,18 +31,26 @@ def register(commands: Commands) -> None:
     add(
         "--lens",
         type=str.upper,
-        choices=["SIMPLE_RADIAL", "OPENCV", "OPENCV_FISHEYE", "SIMPLE_PINHOLE"],
+        choices=["SIMPLE_RADIAL", "OPENCV", "OPENCV_FISHEYE", "EQUIRECTANGULAR", "SIMPLE_PINHOLE"],
         default="SIMPLE_RADIAL",
         metavar="MODEL",
         help="SIMPLE_RADIAL (the default), OPENCV for a wide lens, OPENCV_FISHEYE for an action "
-        "camera, or SIMPLE_PINHOLE for renders",
+        "camera, EQUIRECTANGULAR for 360° panoramas, or SIMPLE_PINHOLE for renders",
     )
     add("--all-pairs", action="store_true", help="match all with all, also above 50 photos; slow")
+    add("--mask", type=user_path, metavar="FILE", help="for all photos that have none of their own")
+    add(
+        "--mapper",
+        choices=["auto", "global", "incremental"],
+        default="auto",
+        help="COLMAP's; auto is the global one above 50 photos, and the other if that fails",
+    )
+    add("--no-gps", dest="gps", action="store_false", help="ignore the photos' GPS tags")
 
 
 @unwinding()
 def _sfm(arguments: argparse.Namespace) -> None:
     from splatlab.sfm.command import SfmOptions, sfm
 
-    given = (arguments.frames, arguments.feature_size, arguments.lens, arguments.all_pairs)
-    sfm(arguments.source, arguments.out, SfmOptions(*given))
+    options = {field.name: getattr(arguments, field.name) for field in fields(SfmOptions)}
+    sfm(arguments.sources, arguments.out, SfmOptions(**options))

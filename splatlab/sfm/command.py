@@ -1,128 +1,224 @@
-"""`splatlab sfm`: from photos or a video to a scene that is ready to train."""
+"""`splatlab sfm`: from photos and videos to a scene that is ready to train."""
 
 import logging
 import shlex
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from splatlab.data.colmap_writer import write_colmap
+from splatlab.data.images import read_mask
 from splatlab.data.lens import Lens
 from splatlab.data.messages import counted, listing
 from splatlab.data.parallel import photo_threads
 from splatlab.data.readers.detect import VIDEOS
 from splatlab.errors import require
 from splatlab.files import writing
+from splatlab.geometry.alignment import IDENTITY, Similarity
 from splatlab.geometry.camera import Camera
-from splatlab.sfm.job import LOG, Group, Job, Solution, solve
-from splatlab.sfm.photos import stage_photos
+from splatlab.sfm.gps import GEOREFERENCE, Sites, find_sites, georeference, write_georeference
+from splatlab.sfm.job import GOOD_SHARE, LOG, Group, Job, Solution, solve
+from splatlab.sfm.photos import clips_in, portable, stage_photos
 from splatlab.sfm.scratch import scratch_in
-from splatlab.sfm.staging import Staged, Staging, copy_name
+from splatlab.sfm.staging import (
+    PANORAMA,
+    USUAL_LENS,
+    Staged,
+    Staging,
+    copy_name,
+    covers_sphere,
+    mask_of,
+)
 from splatlab.sfm.video import stage_video
 
 log = logging.getLogger(__name__)
 
 _FEWEST_PHOTOS = 3
 _MOST_FOR_ALL_PAIRS = 50
-_GOOD_SHARE = 0.8
+_SIFT_BYTES_PER_PIXEL = 250
 _FEW_FEATURES = 500
 
 
 @dataclass(frozen=True)
 class SfmOptions:
-    frames: int | None = None  # to pick from a video
+    frames: int | None = None  # to pick from each video
     feature_size: int = 1600
-    lens: str = "SIMPLE_RADIAL"
+    lens: str = USUAL_LENS
     all_pairs: bool = False
+    mask: Path | None = None  # for every photo that has none of its own
+    mapper: str = "auto"
+    gps: bool = True
 
     def __post_init__(self) -> None:
         require(self.frames is None or self.frames >= _FEWEST_PHOTOS, "--frames must be 3 or more.")
         require(self.feature_size >= 128, "--feature-size must be 128 or more.")
 
 
-def sfm(source: Path, out: Path, options: SfmOptions) -> None:
+def sfm(sources: Sequence[Path], out: Path, options: SfmOptions) -> None:
     """Writes `images` and `sparse/0` in `out` once all has gone well, and otherwise nothing."""
     require(
         find_spec("pycolmap") is not None,
         'splatlab sfm needs pycolmap. In your clone of splatlab, run: pip install ".[sfm]"',
     )
     with writing(out):
-        _check_places(source, out, options)
+        sources = _checked_sources(sources, out, options)
+        mask = read_mask(options.mask) if options.mask else None
         with scratch_in(out) as scratch:
-            staging = Staging(scratch, options.feature_size)
-            if source.is_dir():
-                photos = stage_photos(source, staging)
-            else:
-                photos = stage_video(source, staging, options.frames)
-            require(
-                len(photos) >= _FEWEST_PHOTOS,
-                f"{source} gives {counted(len(photos), 'usable photo')}. A scene needs at least "
-                f"{_FEWEST_PHOTOS}, and a good one dozens.",
-            )
-            job = _job(photos, staging, options)
+            staging = Staging(scratch, options.feature_size, options.lens, mask)
+            photos = _stage(sources, staging, options)
+            sites = find_sites([photo.tags.position for photo in photos]) if options.gps else None
+            job = _job(photos, sites, staging, options)
             solution = solve(job, scratch)
-            placed, advice = len(solution.placed), _advice(solution, job, source.is_file())
+            placed, advice = len(solution.placed), _advice(solution, job, photos)
             outcome = f"{placed:,} of {counted(len(photos), 'photo')} registered"
             require(placed >= _FEWEST_PHOTOS, f"{outcome}, so there is no scene. {advice}")
-            _write_model(staging, photos, solution, options.lens)
-            for name in ("images", LOG, "sparse"):
-                (scratch / name).rename(out / name)
+            _write_model(staging, photos, solution, sites)
+            for name in ("images", "masks", GEOREFERENCE, LOG, "sparse"):
+                if (scratch / name).exists():
+                    (scratch / name).rename(out / name)
 
     log.info(
-        "%s, with %s and a reprojection error of %.2f px.",
-        *(outcome, counted(len(solution.points), "point"), solution.error),
+        "%s by the %s mapper, with %s and a reprojection error of %.2f px.",
+        outcome,
+        solution.mapper,
+        counted(len(solution.points), "point"),
+        solution.error,
     )
     if missing := [photo.name for i, photo in enumerate(photos) if i not in solution.placed]:
         log.warning("Not registered: %s.", listing(missing, 50))
-    if placed < _GOOD_SHARE * len(photos):
+    if placed < GOOD_SHARE * len(photos):
         log.warning("Few photos registered. %s", advice)
     log.info("Train it with: splatlab train %s data.grid=auto", shlex.quote(f"data.path={out}"))
 
 
-def _check_places(source: Path, out: Path, options: SfmOptions) -> None:
-    require(source.exists(), f"{source} does not exist.")
-    if source.is_dir():
-        require(options.frames is None, f"--frames is for a video, and {source} is a folder.")
+def _checked_sources(given: Sequence[Path], out: Path, options: SfmOptions) -> list[Path]:
+    """Folders of photos, and videos."""
+    for index, source in enumerate(given):
+        require(source.exists(), f"{source} does not exist.")
+        require(
+            source.is_dir() or source.suffix.lower() in VIDEOS,
+            f"{source} is neither a folder of photos nor a video ({', '.join(VIDEOS)}).",
+        )
         require(
             not out.resolve().is_relative_to(source.resolve()),
             f"{out} is inside {source}, which splatlab leaves as it is. Choose a folder beside it.",
         )
-    else:
-        require(
-            source.suffix.lower() in VIDEOS,
-            f"{source} is neither a folder of photos nor a video ({', '.join(VIDEOS)}).",
-        )
+        for other in [*given[:index], *given[index + 1 :]]:
+            require(
+                not (source.is_dir() and source.resolve().is_relative_to(other.resolve())),
+                f"{source} is part of {other}, so its photos would count twice. Name only one.",
+            )
+    found = [path for one in given for path in (one.is_dir() and clips_in(one)) or [one]]
+    require(
+        options.frames is None or any(source.is_file() for source in found),
+        f"--frames is for a video, and {given[0]} is a folder of photos.",
+    )
+    return list({source.resolve(): source for source in found}.values())
 
 
-def _job(photos: Sequence[Staged], staging: Staging, options: SfmOptions) -> Job:
+def _stage(sources: Sequence[Path], staging: Staging, options: SfmOptions) -> list[Staged]:
+    """Each of several sources gets a subfolder."""
+    photos: list[Staged] = []
+    taken = set()
+    for source in sources:
+        name = portable(source.stem if source.is_file() else source.resolve().name)
+        while name.casefold() in taken:
+            name += "_"
+        taken.add(name.casefold())
+        part = replace(staging, subfolder=f"{name}/" * (len(sources) > 1), first=len(photos))
+        if source.is_dir():
+            photos += stage_photos(source, part)
+        else:
+            photos += stage_video(source, part, options.frames)
+    require(
+        len(photos) >= _FEWEST_PHOTOS,
+        f"{' with '.join(map(str, sources))} gives {counted(len(photos), 'usable photo')}. A scene "
+        f"needs at least {_FEWEST_PHOTOS}, and a good one dozens.",
+    )
+    require(
+        options.lens != PANORAMA or any(photo.lens == PANORAMA for photo in photos),
+        f"--lens {PANORAMA} is for panoramas that are twice as wide as high, and there is none.",
+    )
+    if any(covers_sphere(photo.size) and photo.lens != PANORAMA for photo in photos):
+        log.warning("Some photos are 2:1. If they are 360° panoramas, add --lens %s.", PANORAMA)
+    return photos
+
+
+def _job(
+    photos: Sequence[Staged], sites: Sites | None, staging: Staging, options: SfmOptions
+) -> Job:
     groups: dict[Hashable, Group] = {}
     for index, photo in enumerate(photos):
-        group = Group([], staging.copy_size(photo.size), photo.original)
-        groups.setdefault((photo.camera, photo.size), group).ids.append(index)
-    log.info("%-8s %s, from %s", "photos", f"{len(photos):,}", counted(len(groups), "camera"))
+        group = Group([], staging.copy_size(photo), photo.lens, photo.tags.focal, photo.original)
+        groups.setdefault((photo.camera, photo.size, photo.lens), group).ids.append(index)
     names = [copy_name(index) for index in range(len(photos))]
-    all_pairs = options.all_pairs or len(photos) <= _MOST_FOR_ALL_PAIRS
-    return Job(staging.copies, names, [*groups.values()], options.lens, all_pairs, photo_threads())
+    facts = {
+        "panoramas": sum(photo.lens == PANORAMA for photo in photos),
+        "with a mask": sum(mask_of(staging.copies / name).exists() for name in names),
+        "with GPS": sum(photo.tags.position is not None for photo in photos),
+    }
+    details = "".join(f"; {count:,} {fact}" for fact, count in facts.items() if count)
+    log.info(
+        "%-8s %s, from %s%s", "photos", f"{len(photos):,}", counted(len(groups), "camera"), details
+    )
+
+    is_small = len(photos) <= _MOST_FOR_ALL_PAIRS
+    automatic = ("incremental",) if is_small else ("global", "incremental")
+    pixels = max(group.size[0] * group.size[1] for group in groups.values())
+    fitting = psutil.virtual_memory().available // (_SIFT_BYTES_PER_PIXEL * pixels)
+    return Job(
+        staging.copies,
+        names,
+        list(groups.values()),
+        sites.metres if sites else None,
+        all_pairs=options.all_pairs or is_small,
+        mappers=automatic if options.mapper == "auto" else (options.mapper,),
+        threads=max(1, min(photo_threads(), fitting)),
+    )
 
 
 def _write_model(
-    staging: Staging, photos: Sequence[Staged], solution: Solution, model: str
+    staging: Staging, photos: Sequence[Staged], solution: Solution, sites: Sites | None
 ) -> None:
-    names, cameras, lenses = [], [], []
-    for index, (pose, params) in sorted(solution.placed.items()):
-        name, size = photos[index][:2]
-        lens = Lens.from_colmap(model, *staging.copy_size(size), params).resized(*size)
-        names.append(name)
-        cameras.append(Camera(*size, lens.fx, lens.fy, lens.cx, lens.cy, pose))
+    ids, cameras, lenses = sorted(solution.placed), [], []
+    for index in ids:
+        photo, (pose, params) = photos[index], solution.placed[index]
+        lens = Lens.from_colmap(photo.lens, *staging.copy_size(photo), params).resized(*photo.size)
+        cameras.append(Camera(*photo.size, lens.fx, lens.fy, lens.cx, lens.cy, pose))
         lenses.append(lens)
-    folder = staging.folder / "sparse" / "0"
-    write_colmap(folder, names, cameras, solution.points, solution.colors, lenses)
+    move = _to_metres(staging.folder, cameras, sites, ids) if sites else IDENTITY
+    write_colmap(
+        staging.folder / "sparse" / "0",
+        [photos[index].name for index in ids],
+        [replace(camera, cam_to_world=move.apply(camera.cam_to_world)) for camera in cameras],
+        move.move_points(solution.points),
+        solution.colors,
+        lenses,
+    )
 
 
-def _advice(solution: Solution, job: Job, is_video: bool) -> str:
+def _to_metres(folder: Path, cameras: list[Camera], sites: Sites, ids: list[int]) -> Similarity:
+    found = georeference(cameras, sites.metres[ids])
+    if found is None:
+        log.warning("The GPS tags are too few or too rough for a scale, so the scene has no unit.")
+        return IDENTITY
+    write_georeference(folder, sites.origin, found.error)
+    log.info(
+        "The scene is in metres, z up. A typical camera is %.1f m from its GPS tag.", found.error
+    )
+    if not found.is_levelled_by_gps:
+        log.info(
+            "The tags lie near one line, so the roll about it comes from the cameras' horizon."
+        )
+    return found.to_metres
+
+
+def _advice(solution: Solution, job: Job, photos: Sequence[Staged]) -> str:
     tips = []
     if solution.other_models:
         sizes = listing([str(count) for count in solution.other_models])
@@ -132,8 +228,8 @@ def _advice(solution: Solution, job: Job, is_video: bool) -> str:
             f"A typical photo has only {features} features: it is blurred, dark, small or plain. "
             "Add light, and put something with texture in view."
         )
-    if is_video:
-        tips.append(f"Pick frames closer together: --frames {2 * len(job.names)}.")
+    if frames := Counter(photo.camera for photo in photos if photo.original is None):
+        tips.append(f"Pick frames closer together: --frames {2 * max(frames.values())}.")
     if not job.all_pairs:
         tips.append("Match every photo with every other: --all-pairs.")
     tips += [

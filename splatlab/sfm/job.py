@@ -20,6 +20,7 @@ from tqdm import tqdm
 from splatlab.errors import require
 
 JOB, SOLUTION, LOG = "job.pickle", "solution.pickle", "colmap.log"
+GOOD_SHARE = 0.8
 
 
 class Group(NamedTuple):
@@ -27,15 +28,18 @@ class Group(NamedTuple):
 
     ids: list[int]
     size: tuple[int, int]  # of the copies
-    original: Path | None
+    lens: str  # a COLMAP camera model
+    focal: float | None  # by EXIF, in units of the longer side
+    original: Path | None  # whose camera COLMAP may know, where `focal` is None
 
 
 class Job(NamedTuple):
     copies: Path
     names: list[str]  # of the copies, by photo id
     groups: list[Group]
-    lens: str  # a COLMAP camera model
+    sites: np.ndarray | None  # [P, 3] by GPS, in metres; NaN without a tag
     all_pairs: bool
+    mappers: tuple[str, ...]  # each is tried until one registers a good share of the photos
     threads: int
 
 
@@ -53,12 +57,15 @@ class Solution(NamedTuple):
     error: float  # mean reprojection error, in the copies' pixels
     other_models: list[int]  # how many further photos each holds
     features: list[int]  # of each photo
+    mapper: str
 
 
 def solve(job: Job, folder: Path) -> Solution:
     (folder / JOB).write_bytes(pickle.dumps(job))
     command = [sys.executable, "-P", "-m", "splatlab.sfm.solver", str(folder)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # Each of our threads multiplies its own matrices.
+    environment |= {"OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
     with (
         (folder / LOG).open("wb") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment) as solver,

@@ -1,108 +1,195 @@
-"""Features, matches and poses, by pycolmap. `job.solve` runs this module as a program."""
+"""From photos to poses, with pycolmap. `job.solve` runs this module as a program."""
 
 import itertools
 import json
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import cv2
 import numpy as np
 import pycolmap
+from scipy.sparse import csr_array
 
-from splatlab.sfm.job import JOB, SOLUTION, Group, Job, Placed, Solution
+from splatlab.sfm.features import Features, find_features, match_features
+from splatlab.sfm.job import GOOD_SHARE, JOB, SOLUTION, Group, Job, Placed, Solution
 from splatlab.sfm.pairs import likely_pairs
+from splatlab.sfm.rigidity import rigid_groups
+from splatlab.sfm.staging import PANORAMA, mask_of
 
 Report = Callable[[str, str, int, int], None]  # stage, unit, total, done
+Progress = Callable[[int], None]  # done
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-_BLOCK = 16  # photos whose pairs are matched together, since each call indexes its photos anew
+_FEATURES = 4096  # of a photo; twice as many of a panorama
+_TRACKS_A_PHOTO = 100  # that the global mapper starts from; it triangulates the rest at the end
 
 
 def reconstruct(job: Job, folder: Path, report: Report) -> Solution:
-    database = folder / "database.db"
+    path, count = folder / "database.db", len(job.names)
     pycolmap.set_random_seed(0)
-    _extract(job, database, partial(report, "Finding features", "photo", len(job.names)))
-    with pycolmap.Database.open(database) as opened:
-        by_name = {image.name: image.image_id for image in opened.read_all_images()}
-        ids = [by_name[name] for name in job.names]
-        features = [opened.num_keypoints_for_image(image_id) for image_id in ids]
+    cv2.setNumThreads(1)
+    with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
+        cameras = _add_photos(job, database)
+        features = _extract(job, cameras, partial(report, "Finding features", "photo", count))
+        for index, found in enumerate(features):
+            database.write_keypoints(index + 1, found.points)
         if job.all_pairs:
-            pairs = set(itertools.combinations(range(len(ids)), 2))
+            pairs = list(itertools.combinations(range(count), 2))
         else:
-            pairs = likely_pairs(len(ids), lambda i: opened.read_descriptors(ids[i]).data)
-    _match(job, database, pairs, partial(report, "Matching", "pair", len(pairs)))
-    models = _map(job, database, partial(report, "Placing cameras", "photo", len(job.names)))
-    return _solution(job, models, features)
+            pairs = sorted(likely_pairs(count, lambda i: features[i].descriptors, job.sites))
+        progress = partial(report, "Matching", "pair", len(pairs))
+        _match(job, database, cameras, features, pairs, progress)
+
+    solutions = []
+    for mapper in job.mappers:
+        progress = partial(report, f"Placing cameras ({mapper} mapper)", "photo", count)
+        progress(0)
+        models = _MAPPERS[mapper](job, path, progress)
+        solutions.append(_solution(job, models, [len(found.points) for found in features], mapper))
+        if len(solutions[-1].placed) >= GOOD_SHARE * count:
+            break
+    return max(solutions, key=lambda solution: len(solution.placed))
 
 
-def _extract(job: Job, database: Path, report: Callable[[int], None]) -> None:
-    options = pycolmap.FeatureExtractionOptions(num_threads=job.threads)
-    options.max_image_size = max(max(group.size) for group in job.groups)
-    done, at_once = 0, 2 * job.threads
-    report(done)
+def _add_photos(job: Job, database: pycolmap.Database) -> dict[int, pycolmap.Camera]:
+    """Returns each photo's camera. In the database, a photo's id is one more than ours."""
+    cameras = {}
     for group in job.groups:
-        with pycolmap.Database.open(database) as opened:
-            camera_id = opened.write_camera(_first_guess(group, job.lens))
-        reader = pycolmap.ImageReaderOptions(existing_camera_id=camera_id, camera_model=job.lens)
-        for start in range(0, len(group.ids), at_once):
-            names = [job.names[i] for i in group.ids[start : start + at_once]]
-            pycolmap.extract_features(
-                database, job.copies, names, pycolmap.CameraMode.SINGLE, reader, options
-            )
-            report(done := done + len(names))
+        camera, rig = _first_guess(group), pycolmap.Rig()
+        camera.camera_id = database.write_camera(camera)
+        rig.add_ref_sensor(camera.sensor_id)
+        rig_id = database.write_rig(rig)
+        for index in group.ids:
+            name, cameras[index] = job.names[index], camera
+            image = pycolmap.Image(name=name, camera_id=camera.camera_id, image_id=index + 1)
+            database.write_image(image, use_image_id=True)
+            frame = pycolmap.Frame(rig_id=rig_id)
+            frame.add_data_id(image.data_id)
+            database.write_frame(frame)
+    return cameras
 
 
-def _first_guess(group: Group, lens: str) -> pycolmap.Camera:
-    focal, is_stated = 0.5 if "FISHEYE" in lens else 1.2, False  # in longer sides
-    if group.original is not None:
+def _first_guess(group: Group) -> pycolmap.Camera:
+    focal = group.focal
+    if focal is None and group.original is not None:
         try:
             stated = pycolmap.infer_camera_from_image(group.original)
         except (ValueError, RuntimeError, TypeError) as error:  # a format or name beyond COLMAP
             print(f"No focal length from EXIF: {error}", file=sys.stderr)
         else:
-            if is_stated := stated.has_prior_focal_length:
+            if stated.has_prior_focal_length:
                 focal = stated.focal_length / max(stated.width, stated.height)
-    camera = pycolmap.Camera.create_from_model_name(0, lens, focal * max(group.size), *group.size)
-    camera.has_prior_focal_length = is_stated
+    pixels = max(group.size) * (focal or (0.5 if "FISHEYE" in group.lens else 1.2))
+    camera = pycolmap.Camera.create_from_model_name(0, group.lens, pixels, *group.size)
+    camera.has_prior_focal_length = focal is not None or group.lens == PANORAMA
     return camera
 
 
+def _extract(job: Job, cameras: dict[int, pycolmap.Camera], progress: Progress) -> list[Features]:
+    def extract(index: int) -> Features:
+        copy = job.copies / job.names[index]
+        count = _FEATURES * (2 if cameras[index].model_name == PANORAMA else 1)
+        return find_features(copy, mask_of(copy) if mask_of(copy).exists() else None, count)
+
+    return list(_in_threads(extract, range(len(job.names)), job.threads, progress))
+
+
 def _match(
-    job: Job, database: Path, pairs: set[tuple[int, int]], report: Callable[[int], None]
+    job: Job,
+    database: pycolmap.Database,
+    cameras: dict[int, pycolmap.Camera],
+    features: list[Features],
+    pairs: list[tuple[int, int]],
+    progress: Progress,
 ) -> None:
-    ordered = sorted(pairs, key=lambda pair: (pair[0] // _BLOCK, pair[1], pair[0]))
-    at_once, listed = int(np.clip(len(pairs) // 3, 32, 256)), database.with_name("pairs.txt")
-    options = pycolmap.FeatureMatchingOptions(num_threads=job.threads)
-    pairing = pycolmap.ImportedPairingOptions(match_list_path=listed)
-    for start in range(0, len(ordered), at_once):
-        report(start)
-        lines = (f"{job.names[i]} {job.names[j]}\n" for i, j in ordered[start : start + at_once])
-        listed.write_text("".join(lines))
-        pycolmap.match_image_pairs(database, options, pairing)
+    options = pycolmap.TwoViewGeometryOptions()
+    options.ransac.random_seed = 0
+
+    def match(pair: tuple[int, int]) -> tuple[np.ndarray, pycolmap.TwoViewGeometry]:
+        i, j = pair
+        matches = match_features(features[i].descriptors, features[j].descriptors)
+        return matches, pycolmap.estimate_two_view_geometry(
+            cameras[i], features[i].points, cameras[j], features[j].points, matches, options
+        )
+
+    results = _in_threads(match, pairs, job.threads, progress)
+    for (i, j), (matches, geometry) in zip(pairs, results, strict=True):
+        if len(geometry.inlier_matches):
+            database.write_matches(i + 1, j + 1, matches)
+            database.write_two_view_geometry(i + 1, j + 1, geometry)
 
 
-def _map(job: Job, database: Path, report: Callable[[int], None]) -> list[pycolmap.Reconstruction]:
-    """The largest first."""
+def _in_threads(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int, progress: Progress
+) -> Iterator[Result]:
+    progress(0)
+    with ThreadPoolExecutor(threads) as pool:
+        for done, result in enumerate(pool.map(work, items), 1):
+            progress(done)
+            yield result
+
+
+def _map_globally(job: Job, database: Path, _: Progress) -> list[pycolmap.Reconstruction]:
+    options = pycolmap.GlobalPipelineOptions(num_threads=job.threads, random_seed=0)
+    options.mapper.track_required_tracks_per_view = _TRACKS_A_PHOTO
+    options.mapper.retriangulation.ignore_two_view_tracks = False  # surveys have few longer ones
+    models = pycolmap.global_mapping(database, job.copies, database.with_name("global"), options)
+    return [part for model in models.values() for part in _rigid_parts(model)]
+
+
+def _rigid_parts(model: pycolmap.Reconstruction) -> Iterator[pycolmap.Reconstruction]:
+    ids = sorted(model.reg_image_ids())
+    rows = {image_id: row for row, image_id in enumerate(ids)}
+    seen = [
+        (rows[image_id], column)
+        for column, point in enumerate(model.points3D.values())
+        for image_id in {element.image_id for element in point.track.elements}
+    ]
+    places = np.array(seen, int).reshape(-1, 2).T
+    sees = csr_array((np.ones(len(seen), int), tuple(places)), (len(ids), model.num_points3D()))
+    for group in rigid_groups(sees):
+        part = pycolmap.Reconstruction(model)
+        for row in {*range(len(ids))} - {*group}:
+            part.deregister_frame(part.image(ids[row]).frame_id)
+        yield part
+
+
+def _map_incrementally(
+    job: Job, database: Path, progress: Progress
+) -> list[pycolmap.Reconstruction]:
     options = pycolmap.IncrementalPipelineOptions(num_threads=job.threads, random_seed=0)
     options.min_model_size = int(np.clip(len(job.names) // 4, 3, 10))
     done = 0
 
     def advance(to: int | None = None) -> None:
         nonlocal done
-        report(done := done + 1 if to is None else to)
+        progress(done := done + 1 if to is None else to)
 
-    advance(0)
     models = pycolmap.incremental_mapping(
-        *(database, job.copies, database.with_name("models"), options),
+        database,
+        job.copies,
+        database.with_name("incremental"),
+        options,
         initial_image_pair_callback=partial(advance, 2),
         next_image_callback=advance,
     )
-    return sorted(models.values(), key=lambda model: -model.num_reg_images())
+    return list(models.values())
 
 
-def _solution(job: Job, models: list[pycolmap.Reconstruction], features: list[int]) -> Solution:
+_MAPPERS = {"global": _map_globally, "incremental": _map_incrementally}
+
+
+def _solution(
+    job: Job, models: list[pycolmap.Reconstruction], features: list[int], mapper: str
+) -> Solution:
+    models = sorted(models, key=lambda model: -model.num_reg_images())
     best, *others = models or [pycolmap.Reconstruction()]
     placed, photo_ids = {}, {name: index for index, name in enumerate(job.names)}
     for image in map(best.image, best.reg_image_ids()):
@@ -117,6 +204,7 @@ def _solution(job: Job, models: list[pycolmap.Reconstruction], features: list[in
         best.compute_mean_reprojection_error(),
         [count for count in further if count > 1],
         features,
+        mapper,
     )
 
 

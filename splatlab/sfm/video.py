@@ -13,39 +13,50 @@ from tqdm import tqdm
 
 from splatlab.data.messages import counted
 from splatlab.errors import SplatlabError, require
-from splatlab.sfm.staging import JPEG, Staged, Staging
+from splatlab.sfm.staging import JPEG, Staged, Staging, covers_sphere
+from splatlab.sfm.tags import Tags
 
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
+    from av.video.reformatter import VideoReformatter
 
 log = logging.getLogger(__name__)
 
 _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 3, 30, 300
 _SHARPNESS_SIDE = 960
-_HDR_CURVES = (16, 18)  # FFmpeg's numbers for PQ and HLG
+# Code points of ITU-T H.273.
+_BT709, _UNSPECIFIED, _BT2020, _SRGB = 1, 2, 9, 13
+_HDR_CURVES = (16, 18)  # PQ and HLG
+_WIDE_PRIMARIES = (_BT2020, 11, 12)  # the others are P3
 
 
 def stage_video(path: Path, staging: Staging, wanted: int | None) -> list[Staged]:
     """Each photo is named after its frame's number."""
+    from av.video.reformatter import VideoReformatter
+
     with _opened(path) as file:
         stream = file.streams.video[0]
         if stream.codec_context.color_trc in _HDR_CURVES:
-            log.warning("%s is HDR, and its frames will look pale. Better film without HDR.", path)
-        total = sum(1 for packet in file.demux(stream) if packet.size)
+            log.info("%-8s %s is HDR; what is brighter than its white is clipped", "video", path)
+        # Trimming often only hides frames, by an edit list.
+        total = sum(1 for packet in file.demux(stream) if packet.size and not packet.is_discard)
         usual = _FRAMES_A_SECOND * total / float(stream.average_rate or 30)
         stretch = float(stream.sample_aspect_ratio or 1)
     count = min(total, wanted or int(np.clip(usual, _FEWEST_FRAMES, _MOST_FRAMES)))
 
     staged: list[Staged] = []
+    converter = VideoReformatter()  # it keeps the table of colours that takes seconds to make
     with _opened(path) as file:
         frames = tqdm(_decoded(file), "Picking frames", total, False, unit="frame", disable=None)
         for number, frame in _sharpest(frames, total, count):
-            image, name = _as_shown(frame, stretch), f"frame_{number:06}.jpg"
+            image, name = _as_shown(frame, stretch, converter), f"frame_{number:06}.jpg"
             image.save(staging.place_for(name), "JPEG", **JPEG)
-            staging.save_copy(len(staged), image)
-            staged.append(Staged(name, image.size))
-    log.info("%-8s picked %d of %s", "video", len(staged), counted(total, "frame"))
+            tags = Tags(is_panorama=covers_sphere(image.size) and "SPHERICAL" in frame.side_data)
+            photo = staging.describe(name, image.size, path, tags, None)
+            staging.save_copy(len(staged), photo, image)
+            staged.append(photo)
+    log.info("%-8s picked %d of %s in %s", "video", len(staged), counted(total, "frame"), path)
     return staged
 
 
@@ -93,7 +104,14 @@ def _sharpness(frame: "VideoFrame") -> float:
     return float(cv2.Laplacian(grey.to_ndarray(), cv2.CV_32F).var())
 
 
-def _as_shown(frame: "VideoFrame", stretch: float) -> Image.Image:
-    """With square pixels, and turned as a player would."""
-    pixels = frame.reformat(round(stretch * frame.width), frame.height, "rgb24").to_ndarray()
-    return Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
+def _as_shown(frame: "VideoFrame", stretch: float, converter: "VideoReformatter") -> Image.Image:
+    """In sRGB, with square pixels, and turned as a player would."""
+    colors = {}
+    if frame.color_trc in _HDR_CURVES or frame.color_primaries in _WIDE_PRIMARIES:
+        if frame.color_trc not in _HDR_CURVES:
+            frame.color_trc = _SRGB  # as players show the curves of other video
+        if frame.color_primaries == _UNSPECIFIED:
+            frame.color_primaries = _BT2020
+        colors = {"dst_color_trc": _SRGB, "dst_color_primaries": _BT709}
+    rgb = converter.reformat(frame, round(stretch * frame.width), frame.height, "rgb24", **colors)
+    return Image.fromarray(np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)))

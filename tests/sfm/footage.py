@@ -8,6 +8,7 @@ from PIL import Image
 from splatlab.geometry.upright import look_at
 
 WIDTH, HEIGHT, FOCAL = 256, 192, 256
+METRES_A_DEGREE = 110852, 96486  # of latitude and of longitude, at 30°
 
 
 def mottled(seed, size=(512, 512)):
@@ -28,7 +29,32 @@ def poses(count):
 def photo(pose, width=WIDTH, height=HEIGHT, focal=FOCAL):
     """Of the planes x = 0, y = 0 and z = 0."""
     x, y = np.meshgrid(np.arange(width) + 0.5 - width / 2, np.arange(height) + 0.5 - height / 2)
-    rays = np.stack([x, y, np.full_like(x, focal)], -1) @ pose[:3, :3].T
+    return _traced(pose, np.stack([x, y, np.full_like(x, focal)], -1))
+
+
+def panorama(pose, height=384):
+    angles = (np.arange(2 * height) + 0.5) * np.pi / height
+    yaw, pitch = np.meshgrid(angles - np.pi, angles[:height] - np.pi / 2)
+    level = np.cos(pitch)
+    return _traced(pose, np.stack([level * np.sin(yaw), np.sin(pitch), level * np.cos(yaw)], -1))
+
+
+def gps_tags(metres):
+    """For a place east, north and up of 30° S, 70° W at sea level."""
+    south, west = 30 - metres[1] / METRES_A_DEGREE[0], 70 - metres[0] / METRES_A_DEGREE[1]
+    exif = Image.Exif()
+    latitude, longitude = ((d // 1, 60 * d % 60 // 1, 3600 * d % 60) for d in (south, west))
+    exif.get_ifd(0x8825).update({1: "S", 2: latitude, 3: "W", 4: longitude, 6: metres[2]})
+    return exif
+
+
+def metres_of(latitude, longitude, altitude):
+    north, east = np.multiply((latitude + 30, longitude + 70), METRES_A_DEGREE)
+    return np.array([east, north, altitude])
+
+
+def _traced(pose, rays):
+    rays = rays @ pose[:3, :3].T
     reach = pose[:3, 3] / np.maximum(-rays, 1e-9)
     wall, hits = reach.argmin(-1), pose[:3, 3] + reach.min(-1, keepdims=True) * rays
     u, v = (np.take_along_axis(hits, (wall[..., None] + k) % 3, -1)[..., 0] for k in (1, 2))

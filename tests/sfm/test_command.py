@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from PIL import Image
 from splatlab.cli import main
 from splatlab.data.load import load_scene
 from splatlab.data.options import SceneOptions
+from splatlab.data.readers.detect import read_capture
 from splatlab.errors import SplatlabError
 from splatlab.geometry.alignment import align_cameras
 from splatlab.sfm import command, job
@@ -92,6 +94,53 @@ def test_so_does_a_video_when_pairs_are_chosen(tmp_path, monkeypatch):
 
 
 @needs_pycolmap
+def test_clips_and_folders_join_in_metres_and_masks_hide_what_moves(tmp_path, monkeypatch):
+    """A unit of the corner is 10 m. The same sticker is on the lens in every photo."""
+    monkeypatch.setattr(command, "_MOST_FOR_ALL_PAIRS", 3)
+    poses, mask = footage.poses(12), Image.new("L", (256, 192), 255)
+    mask.paste(0, (0, 0, 100, 192))
+    shots = [footage.photo(pose) for pose in poses]
+    for shot in shots:
+        shot.paste(Image.fromarray(footage.mottled(7, (192, 90))))
+    for folder in ("drone/masks", "clips"):
+        (tmp_path / folder).mkdir(parents=True)
+    for index in range(0, 12, 2):
+        exif = footage.gps_tags(10 * poses[index, :3, 3])
+        exif.get_ifd(0x8769)[41989] = 35
+        shots[index].save(f"drone/{index:02}.jpg", exif=exif, quality=95)
+        mask.save(f"drone/masks/{index:02}.png")
+    footage.write_video(tmp_path / "clips/a.mp4", shots[1:6:2])
+    footage.write_video(tmp_path / "clips/a.mov", shots[7::2])
+    mask.save("all.png")
+
+    assert sfm("drone", "clips", "out", "--mask", "all.png") == 0
+    assert all(photo.source.mask for photo in load_scene(SceneOptions("out")).photos)
+    names = [f"a{'_' * (i < 6)}/frame_{i // 2 % 3:06}.jpg" for i in range(12)]
+    names[::2] = [f"drone/{i:02}.jpg" for i in range(0, 12, 2)]
+    shots = {shot.name: shot for shot in read_capture(tmp_path / "out").shots}
+    found = np.stack([shots[name].cam_to_world for name in names])
+    origin = json.loads((tmp_path / "out/georeference.json").read_text())["origin"]
+    centers = found[:, :3, 3] + footage.metres_of(**origin)
+    assert np.abs(centers - 10 * poses[:, :3, 3]).max() < 1
+    assert np.abs(found[:, :3, :3] - poses[:, :3, :3]).max() < 0.05
+
+
+@needs_pycolmap
+@pytest.mark.parametrize("mapper", ["global", "incremental"])
+def test_panoramas_are_placed(mapper, tmp_path):
+    (tmp_path / "in").mkdir()
+    poses = footage.poses(4)
+    poses[:, :3, 3] *= 0.5
+    for index, pose in enumerate(poses):
+        footage.panorama(pose).save(f"in/{index}.png")
+    assert sfm("in", "out", "--lens", "equirectangular", "--mapper", mapper) == 0
+    shots = sorted(read_capture(tmp_path / "out").shots, key=lambda shot: shot.name)
+    assert {shot.lens.model for shot in shots} == {"EQUIRECTANGULAR"}
+    error = pose_error(np.stack([shot.cam_to_world for shot in shots]), poses)
+    assert error.position < 0.05 and error.rotation_degrees < 1
+
+
+@needs_pycolmap
 def test_photos_that_share_nothing_get_advice_and_leave_nothing(tmp_path, capsys):
     (tmp_path / "in").mkdir()
     for seed in range(3):
@@ -130,8 +179,11 @@ def test_a_signal_or_a_crash_leaves_no_process_and_no_files(photos, number, monk
         ("in/a.jpg", "in out", "gives 0 usable photos"),
         ("in/a.jpg", "in/a.jpg out", "neither a folder of photos nor a video"),
         ("in/a.jpg", "in out --frames 9", "--frames is for a video"),
-        ("in/a.HEIC", "in out", "Convert them to JPEG"),
-        ("in/a.MOV", "in out", "name the file itself: in/a.MOV"),
+        ("in/a.DNG", "in out", "Convert them to JPEG"),
+        ("in/a.MOV", "in out", "a.MOV cannot be read as a video"),
+        ("in/a.txt", "in out", "holds no photos and no videos"),
+        ("in/b/a.jpg", "in/b in out", "would count twice"),
+        ("in/a.jpg m.png", "in out --mask m.png", "m.png: is damaged"),
         ("a.mp4", "a.mp4 out", "cannot be read as a video"),
     ],
 )

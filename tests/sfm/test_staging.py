@@ -1,5 +1,7 @@
 import os
+from dataclasses import replace
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
@@ -9,8 +11,9 @@ from splatlab.errors import SplatlabError
 from splatlab.sfm.pairs import likely_pairs
 from splatlab.sfm.photos import stage_photos
 from splatlab.sfm.staging import Staging
+from splatlab.sfm.tags import read_tags
 from splatlab.sfm.video import stage_video
-from tests.sfm.footage import mottled, write_video
+from tests.sfm.footage import gps_tags, metres_of, mottled, write_video
 
 PICTURE = Image.fromarray(mottled(0, (96, 160)))
 
@@ -63,14 +66,14 @@ def test_only_photos_are_taken_and_the_rest_is_named(folder, staging, caplog):
         save(folder / "DCIM" / name)
     save(folder / ".thumbnails/2.jpg")
     save(folder / "icon.png", PICTURE.resize((16, 16)))
-    for name in ("._2.jpg", "notes.txt", "live.MOV", "DCIM/2.HEIC", "3.HEIC", "empty.jpg"):
+    for name in ("._2.jpg", "notes.txt", "live.MOV", "DCIM/2.HEIC", "3.DNG", "empty.jpg"):
         (folder / name).touch()
     (folder / "cut.jpg").write_bytes((folder / "DCIM/2.jpg").read_bytes()[:2000])
     with caplog.at_level("INFO"):
         names = [photo.name for photo in stage_photos(folder, staging)]
     assert names == ["2.jpg", "2_.png", "10.JPG", "a_b.png", "caf_.png", "sub/ü x.png"]
     assert (staging.images / "2.jpg").read_bytes() == (folder / "DCIM/2.jpg").read_bytes()
-    for text in ("Skipped 3 photos", "cut.jpg", "icon.png", "Skipped 3.HEIC. HEIC", "notes.txt"):
+    for text in ("Skipped 3 photos", "cut.jpg", "icon.png", "Skipped 3.DNG. RAW", "notes.txt"):
         assert text in caplog.text
 
 
@@ -87,6 +90,95 @@ def test_a_scenes_masks_and_reduced_copies_are_no_photos(folder, staging):
     for name in ("images", "images_2", "masks"):
         save(folder / name / "a.png")
     assert [photo.name for photo in stage_photos(folder, staging)] == ["a.png"]
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask", "source"),
+    [
+        ("images/a.jpg", "masks/a.png", "."),
+        ("images/b/a.jpg", "masks/b/a.jpg.png", "images"),
+        ("day/images/a.jpg", "day/masks/a.png", "."),
+        ("a.jpg", "masks/a.png", "."),
+        ("a.jpg", "a_mask.png", "."),
+    ],
+)
+def test_masks_are_found_and_turned_with_their_photo(folder, staging, photo, mask, source):
+    stored = Image.new("L", PICTURE.size, 255)
+    stored.paste(0, (0, 0, 80, 96))
+    save(folder / photo, orientation=6)
+    save(folder / mask, stored)
+    (staged,) = stage_photos(folder / source, staging)
+    for path in (staging.folder / f"masks/{staged.name}.png", staging.copies / "000000.png"):
+        top, bottom = np.split(np.asarray(Image.open(path)), 2)
+        assert not top.any() and bottom.all()
+
+
+def test_a_mask_of_another_shape_is_refused(folder, staging):
+    save(folder / "a.jpg")
+    with pytest.raises(SplatlabError, match=r"mask of .*a\.jpg is 50×50"):
+        stage_photos(folder, replace(staging, mask=Image.new("L", (50, 50))))
+
+
+def test_panoramas_are_known_by_their_xmp(folder, staging, caplog):
+    xmp = b'<rdf:Description GPano:ProjectionType="equirectangular"/>'
+    PICTURE.resize((256, 128)).save(folder / "a.jpg", xmp=xmp)
+    PICTURE.resize((256, 128)).save(folder / "b.jpg")
+    PICTURE.save(folder / "c.jpg", xmp=xmp)
+    lenses = [photo.lens for photo in stage_photos(folder, staging)]
+    assert lenses == ["EQUIRECTANGULAR", "SIMPLE_RADIAL"]
+    assert "c.jpg: is a part of a panorama" in caplog.text
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic_keeps_its_tags(folder, staging, orientation):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    exif = gps_tags((100, 200, 30))
+    exif[274], exif.get_ifd(0x8769)[41989] = orientation, 26
+    PICTURE.save(folder / "a.heic", exif=exif.tobytes(), quality=95)
+    (photo,) = stage_photos(folder, staging)
+    assert photo.size == ((160, 96) if orientation == 1 else (96, 160))
+    assert photo.tags.focal == pytest.approx(0.7, abs=0.01)
+    assert metres_of(*photo.tags.position) == pytest.approx([100, 200, 30], abs=0.01)
+
+
+def test_the_focal_length_outlasts_resizing(folder):
+    exif = Image.Exif()  # 4 mm, on a sensor of 4,000 pixels and 8 mm
+    exif.get_ifd(0x8769).update({37386: 4, 41486: 5000, 41488: 3, 40962: 4000, 40963: 2400})
+    PICTURE.save(folder / "a.jpg", exif=exif)
+    assert read_tags(folder / "a.jpg").focal == pytest.approx(0.5)
+
+
+def test_frames_that_trimming_hid_are_not_counted(tmp_path, staging):
+    whole = write_video(tmp_path / "a.mp4", [PICTURE] * 60)
+    with av.open(whole) as source, av.open(tmp_path / "trimmed.mp4", "w") as trimmed:
+        stream = trimmed.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            second = packet.time_base.denominator
+            packet.pts, packet.dts, packet.stream = packet.pts - second, packet.dts - second, stream
+            trimmed.mux(packet)
+    staged = stage_video(tmp_path / "trimmed.mp4", staging, 10)
+    assert [int(photo.name[6:12]) // 3 for photo in staged] == list(range(10))
+
+
+def test_hdr_video_gives_the_srgb_that_it_was_made_from(tmp_path, staging):
+    """HLG in BT.2020 with white at 203 cd/m², by ITU-R BT.2100 and BT.2408."""
+    colors = np.array([[64, 64, 64], [200, 200, 200], [220, 180, 150], [150, 90, 70]])
+    to_2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
+    shown = 0.203 * ((colors / 255 + 0.055) / 1.055) ** 2.4 @ np.transpose(to_2020)
+    light = shown * (shown @ (0.2627, 0.678, 0.0593))[:, None] ** (-1 / 6)
+    curved = 0.17883 * np.log((12 * light - 0.28467).clip(1e-6)) + 0.55991
+    signal = 65535 * np.where(light < 1 / 12, np.sqrt(3 * light), curved)
+    pixels = np.tile(signal.repeat(32, 0), (64, 1, 1)).astype(np.uint16)
+    frame = av.VideoFrame.from_ndarray(pixels, format="rgb48le")
+    with av.open(tmp_path / "a.mov", "w") as file:
+        stream = file.add_stream("libx264", 30, width=128, height=64, pix_fmt="yuv420p10le")
+        codec = stream.codec_context
+        codec.color_trc, codec.color_primaries, codec.colorspace = 18, 9, 9
+        file.mux(stream.encode(frame.reformat(format="yuv420p10le", dst_colorspace=9)))
+        file.mux(stream.encode())
+    (photo,) = stage_video(tmp_path / "a.mov", staging, None)
+    found = np.asarray(Image.open(staging.images / photo.name))[32, 16::32]
+    assert np.abs(found - colors).max() <= 5
 
 
 def test_the_sharp_frame_of_each_stretch_is_picked_and_turned(tmp_path, staging):
