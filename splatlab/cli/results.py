@@ -77,7 +77,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         log.info("%-8s of step %d", "model", result["steps"])
     log.info("%-8s %s", "protocol", result["protocol"])
     if result.get("fps"):
-        log.info("%-8s %.1f frames a second on %s", "speed", result["fps"], result["device"])
+        log.info("%-8s %.4g frames a second on %s", "speed", result["fps"], result["device"])
     print(table(result))
 
 

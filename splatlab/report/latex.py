@@ -42,6 +42,7 @@ def _table(table: PaperTable, method: str) -> str:
         r"\begin{table*}",
         r"\centering\footnotesize",
         rf"\caption{{{_escaped(f'{table.title}. {method}')}}}",
+        r"\smallskip",
         rf"\begin{{tabular}}{{l{'r' * len(table.headings)}}}",
         r"\toprule",
         _row(["", *map(_heading, table.headings)]),

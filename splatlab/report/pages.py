@@ -29,7 +29,7 @@ _OLD_STARTS = {  # release 0.1.0 kept no list of its files
 class Gallery:
     kind: str
     pictures: list[Picture]
-    title: str = ""
+    title: str
     legend: str = ""
 
 
@@ -47,7 +47,7 @@ class Section:
         worst, seams = views.worst_views(comparison), views.seam_pictures(comparison)
         galleries = [
             Gallery("views", list(worst), "The worst held-out view", views.WORST_LEGEND),
-            Gallery("plots", list(plots(comparison))),
+            Gallery("plots", list(plots(comparison)), "Plots"),
             Gallery("seams", list(seams), "Seams", views.SEAM_LEGEND),
         ]
         return cls(number, comparison, Table.of(comparison), [g for g in galleries if g.pictures])
@@ -113,7 +113,7 @@ def _markdown(report: Report, sections: Sequence[Section]) -> Iterator[str]:
         yield " ".join(section.table.notes)
         yield from (f"**Finding:** {_escaped(finding)}" for finding in comparison.findings)
         for gallery in section.galleries:
-            yield f"### {gallery.title or 'Plots'}\n\n{gallery.legend}".strip()
+            yield f"### {gallery.title}\n\n{gallery.legend}".strip()
             for picture in gallery.pictures:
                 yield f"{_escaped(picture.caption)}\n\n![{picture.name}]({section.link(picture)})"
 

@@ -142,7 +142,7 @@ def _notes(comparison: Comparison) -> list[str]:
         notes.append("? marks a difference whose noise is unknown: that takes two seeds a side.")
     if comparison.measured(PSNRS):
         notes.append(
-            f"Pareto names the costs against which a row is on the front of the best trade-offs, "
-            f"with {comparison.quality.title} as quality. A difference within noise counts as none."
+            f"Pareto names the costs that a row trades best against {comparison.quality.title}. "
+            "There, a difference within noise counts as none."
         )
     return notes

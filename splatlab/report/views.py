@@ -16,7 +16,10 @@ from splatlab.report.runs import Run
 _WHITE_HOT = 0.25  # the mean absolute error, in 0..1, at the top of the colour scale
 _SIDE, _MARGIN = 256, 8  # pixels, as shown
 
-WORST_LEGEND = "The photo is on the left and its render on the right, for the first seed."
+WORST_LEGEND = (
+    "The photo is on the left and its plain render on the right, for the first seed. The PSNR is "
+    "the most corrected one."
+)
 SEAM_LEGEND = (
     "Each strip shows the first held-out photo, its render, and their absolute difference from 0 "
     f"(black) to {_WHITE_HOT} (pale yellow), for the first seed. In a tiled run, four tiles meet "
@@ -29,7 +32,8 @@ def worst_views(comparison: Comparison) -> Iterator[Picture]:
         if name := run.metrics.get("worst_view"):
             with suppress(OSError):
                 jpeg = (run.folder.seams / "worst.jpg").read_bytes()
-                yield Picture(f"worst-{index}", f"{label}: {name}", jpeg, "jpeg")
+                caption = f"{label}: {name}, {run.metrics['worst_view_psnr']:.1f} dB"
+                yield Picture(f"worst-{index}", caption, jpeg, "jpeg")
 
 
 def seam_pictures(comparison: Comparison) -> Iterator[Picture]:

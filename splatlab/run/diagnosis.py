@@ -17,6 +17,7 @@ from splatlab.training.scoring import CORRECTED, FITTED, LENS, Report, color_fit
 _LEAST_EPOCHS = 5  # a shorter run fits nothing well, and rendering every photo would slow it
 _OUTLIER_DB, _OUTLIER_DEVIATIONS = 4.0, 3.0  # below the median; an outlier exceeds both
 _WIDE_GAP_DB = 4.0
+_GOOD_DB = 30.0  # a photo that scores this needs no remedy, however well the others fit
 _MOST_EXAMINED = 5
 _BLURRED_DETAIL = 0.5  # of the render's, in squared differences between neighbouring pixels
 _LOCAL_AREA, _LOCAL_ERROR = 0.15, 0.8  # this share of a photo holds that share of its error
@@ -59,7 +60,7 @@ def _outliers(
 ) -> str | None:
     median = statistics.median(psnrs.values())
     deviation = 1.4826 * statistics.median(abs(psnr - median) for psnr in psnrs.values())
-    limit = median - max(_OUTLIER_DB, _OUTLIER_DEVIATIONS * deviation)
+    limit = min(median - max(_OUTLIER_DB, _OUTLIER_DEVIATIONS * deviation), _GOOD_DB)
     if not (worst := sorted((i for i in psnrs if psnrs[i] < limit), key=psnrs.__getitem__)):
         return None
     names = [module.model.scene.photos[i].name for i in worst]
@@ -90,12 +91,12 @@ def _cause(module: SplatModule, view: View, enough: float) -> str:
         return "It is probably blurred. Leave it out."
     if _is_local(rendered, photo):
         return "One part of it is wrong: something probably moved or came between. Mask that."
-    return "Its camera pose may be far off, or it shows what no other photo does."
+    return "It may show what few other photos do, or its camera pose may be far off."
 
 
 def _gap(module: SplatModule, train_psnr: float, held_out: Report) -> str | None:
     def is_near(psnr: float | None) -> bool:
-        return psnr is not None and train_psnr - psnr < _WIDE_GAP_DB
+        return psnr is not None and psnr > min(train_psnr - _WIDE_GAP_DB, _GOOD_DB)
 
     scores = held_out.mean
     if (psnr := scores["psnr" + LENS]) is None or is_near(psnr):

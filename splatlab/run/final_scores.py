@@ -17,7 +17,7 @@ from splatlab.run.diagnosis import diagnose
 from splatlab.run.lpips import Lpips
 from splatlab.training.protocols import PROTOCOLS, ScoreProtocol
 from splatlab.training.run_module import RunModule
-from splatlab.training.scoring import Report, Scorer, score_views
+from splatlab.training.scoring import Report, Scorer, best_psnr, score_views
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,9 @@ class FinalScores:
     def describe(self, module: RunModule, report: Report, ply: Path | None) -> dict[str, Any]:
         """What a results file holds beside the scores. Call it while nothing else is at work."""
         scene = module.model.scene
-        values = self.labels(module.config, scene) | {"worst_view": report.worst_view}
+        values = self.labels(module.config, scene)
+        if worst := report.worst_view:
+            values |= {"worst_view": worst, "worst_view_psnr": best_psnr(report.views[worst])}
         if isinstance(module, SplatModule):
             cameras = [scene.photos[i].camera for i in scene.test_ids]
             evaluator = SplatEvaluator.of(module.model)

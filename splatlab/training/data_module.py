@@ -31,6 +31,9 @@ class StepDataModule(LightningDataModule, ABC):
     def batches(self, steps: range) -> Loader: ...
 
     @abstractmethod
+    def whole_view(self, photo_id: int) -> View: ...
+
+    @abstractmethod
     def val_dataloader(self) -> Iterable[View]: ...
 
     def train_dataloader(self) -> Loader:

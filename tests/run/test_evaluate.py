@@ -100,6 +100,20 @@ def test_a_ply_scores_as_its_run_does_and_joins_a_report(scene, sweep, job, capl
     assert "far from" not in caplog.text
 
 
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_scores_of_a_run_and_of_its_ply(scene, tmp_path, alexnet):
+    scoring = ["trainer.protocol=3dgs", "trainer.lpips=alex", "data.grid=2"]
+    on_gpu = ["trainer.accelerator=gpu", "kernels.raster=cuda", "trainer.max_steps=30"]
+    metrics = run(scene, tmp_path / "run", *scoring, *on_gpu)
+    assert metrics["fps"] > 0 and metrics["train_psnr"] > 0
+    expected = evaluate(tmp_path / "run", [CPU])["mean"]
+    ply = evaluate(
+        tmp_path / "run/splats.ply", [f"data.path={scene}", "data.test_every=4", *scoring]
+    )
+    for key in ("psnr", "ssim", "lpips"):
+        assert [metrics[key], ply["mean"][key]] == pytest.approx([expected[key]] * 2, abs=2e-2)
+
+
 def test_a_ply_needs_its_scene_and_that_scenes_coordinates(scene, sweep, caplog):
     with pytest.raises(SplatlabError, match=r"with data\.path=DIR"):
         evaluate(sweep / "0/splats.ply")
@@ -136,4 +150,4 @@ def test_the_suite_reports_each_scene_the_mean_and_the_worst_views(tmp_path):
     for job in "01":
         picture = tmp_path / f"suite/report-images/{job}-worst-0.jpeg"
         assert picture.read_bytes() == (tmp_path / f"suite/{job}/seams/worst.jpg").read_bytes()
-        assert f"base: {metrics_of(tmp_path / 'suite' / job)['worst_view']}\n" in page
+        assert f"base: {metrics_of(tmp_path / 'suite' / job)['worst_view']}, " in page

@@ -31,14 +31,15 @@ def pair():
     return photo.roll(1, 0).lerp(photo, 0.8) + 0.01, photo
 
 
-def scores(protocol, rendered, photo, mask=None, grid=1, lpips=None):
+def scores(protocol, rendered, photo, mask=None, grid=1, lpips=None, fused=False):
     camera = Camera(52, 40, 50, 50, 26, 20, np.eye(4))
     tiles = []
     for own in grid_boxes(camera, grid):
         at = (box := own.grown(10, within=camera.frame)).slices
         part = None if mask is None else mask[at]
         tiles.append(RenderedTile(box, own, rendered[at], photo[at], part, rendered[at]))
-    return Scorer(CPU, PROTOCOLS[protocol], lpips)(EvaluatedView(0, camera.frame, tiles.copy))
+    view = EvaluatedView(0, camera.frame, tiles.copy, fused)
+    return Scorer(photo.device, PROTOCOLS[protocol], lpips)(view)
 
 
 @pytest.mark.parametrize("grid", [1, 3])
@@ -68,6 +69,12 @@ def test_3dgs_scores_saved_pngs_and_pads_ssim_with_zeros(pair, grid):
     assert found["psnr"] == pytest.approx(-10 * np.log10(np.mean((a - b) ** 2)), abs=1e-4)
     assert found["ssim"] == pytest.approx(np.mean(luminance * structure), abs=1e-5)
     assert abs(found["ssim"] - scores("splatlab", *pair)["ssim"]) > 1e-3
+
+
+@pytest.mark.parametrize("protocol", ["3dgs", "nerfbaselines"])
+def test_the_kernel_follows_each_protocol(pair, protocol, kernel_device):
+    found = scores(protocol, *(image.to(kernel_device) for image in pair), grid=2, fused=True)
+    assert found == pytest.approx(scores(protocol, *pair), abs=1e-4)
 
 
 @pytest.mark.parametrize("net", FILES)
