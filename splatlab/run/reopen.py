@@ -10,7 +10,7 @@ from splatlab.config.checks import single_run
 from splatlab.config.loader import composing
 from splatlab.config.overrides import with_text_quoted
 from splatlab.config.saved import check_compatible, inference_settings
-from splatlab.config.schema import RunConfig
+from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import SplatlabError
 from splatlab.ops.variants import KernelConfig
 from splatlab.run_folder import RunFolder, SavedRun
@@ -36,6 +36,8 @@ def reopen(path: str | Path, overrides: Sequence[str] = ()) -> Trained:
     if not any(override.startswith("kernels") for override in overrides):
         config.kernels = KernelConfig()
     config.model = replace(config.model, losses={}, half_sh_moments=False, visible_only=False)
-    # Rows would be reserved up to either cap.
-    config.strategy = replace(config.strategy, max_gaussians=None, max_per_pixel=None)
-    return Trained(config, Checkpoint.read(saved.checkpoint), saved.folder)
+    checkpoint = Checkpoint.read(saved.checkpoint)
+    if config.model.kind is ModelKind.splat:  # rows would be reserved up to either cap
+        rows = checkpoint.gaussians.rows
+        config.strategy = replace(config.strategy, max_gaussians=rows, max_per_pixel=None)
+    return Trained(config, checkpoint, saved.folder)

@@ -47,7 +47,7 @@ def frames(out, photo_id):
 
 
 def test_a_reopened_run_reserves_no_rows_to_grow_into(scene, tmp_path):
-    metrics = run(scene, tmp_path, "strategy.max_per_pixel=1")
+    metrics = run(scene, tmp_path, "strategy=guided", "strategy.max_per_pixel=1")
     assert module_of(tmp_path).model.state.capacity == metrics["num_gaussians"]
 
 
