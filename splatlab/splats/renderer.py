@@ -96,7 +96,7 @@ class SplatRenderer:
             if len(touching):
                 # The sums are the gradient of the splats' colours, with `values` as the image's.
                 (render,) = self.rasterizer(touching, [box], Channels())
-                rgb, grads = values[box.slices].to(splats), torch.zeros_like(touching)
+                rgb, grads = values[box.slices].to(splats).contiguous(), torch.zeros_like(touching)
                 render().pullback(Rendering(rgb, torch.zeros_like(rgb[..., 0])), grads)
                 sums.index_add_(0, screen.touching(splats, box), grads[:, screen.RGB])
         return sums

@@ -41,6 +41,17 @@ def test_so_they_do_with_our_kernels(kernel_device):
     assert_equals_untiled(SplatRenderer(gaussians, *parts, BACKGROUND, tile_bytes=100_000))
 
 
+def test_blend_sums_weigh_an_image_by_each_splat(kernel_device):
+    values = torch.rand(CAMERA.height, CAMERA.width, 3, generator=torch.Generator().manual_seed(0))
+    wanted = SplatRenderer.on(CPU, GAUSSIANS).blend_sums(CAMERA, values)
+    alpha = blend(screen_splats(GAUSSIANS, CAMERA), CAMERA.frame, Channels()).rendering.alpha
+    np.testing.assert_allclose(wanted.sum(0), (alpha[..., None] * values).sum((0, 1)), rtol=1e-3)
+    gaussians = GAUSSIANS.map(lambda value: value.to(kernel_device))
+    tiled = SplatRenderer(gaussians, FusedBackend(), cuda_rasterizer, tile_bytes=100_000)
+    sums = tiled.blend_sums(CAMERA, values.to(kernel_device)).cpu()
+    np.testing.assert_allclose(sums, wanted, rtol=0.01, atol=0.01)
+
+
 def test_depth_is_along_the_axis_and_zero_in_empty_space():
     point = [[[1.0, 0, 4]], [[-2.0] * 3], [[1.0, 0, 0, 0]], [9.0], [[[0.0] * 3]]]
     renderer = SplatRenderer.on(CPU, Gaussians(*map(torch.tensor, point), torch.empty(1, 0, 3)))
