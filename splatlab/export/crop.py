@@ -51,14 +51,23 @@ def subject_box(saved: SavedSplats, coordinates: Similarity) -> CropBox:
     points = points[np.isfinite(points).all(1) & (opacities >= opacities.nanmedian()).numpy()]
     require(len(points) > 0, f"{saved.path} has no usable splats.")
     if saved.cameras:
-        points = _looked_at(points, saved.cameras)
+        subject = _looked_at(points, saved.cameras)
     else:
         distances = np.linalg.norm(points - np.median(points, axis=0), axis=1)
-        points = points[distances <= _FARTHEST * np.median(distances)]
-    points = coordinates.move_points(saved.frame.to_input(points))
-    low, high = np.quantile(points, [0.005, 0.995], axis=0)
+        subject = points[distances <= _FARTHEST * np.median(distances)]
+    points, subject = (coordinates.move_points(saved.frame.to_input(p)) for p in (points, subject))
+    low, high = np.quantile(subject, [0.005, 0.995], axis=0)
     margin = _MARGIN * (high - low).max()
+    low[1] = _top(points, low, high, margin)
     return CropBox(coordinates, low - margin, high + margin)
+
+
+def _top(points: np.ndarray, low: np.ndarray, high: np.ndarray, gap: float) -> float:
+    """The least y of what rises unbroken from the box's middle: few photos frame a tower's tip."""
+    is_over_middle = (np.abs(points - (low + high) / 2) < (high - low) / 4)[:, ::2].all(1)
+    above = points[is_over_middle & (points[:, 1] < low[1]), 1]
+    levels = np.sort([low[1], *above])[::-1]
+    return float(levels[np.argmax(-np.diff(levels, append=-np.inf) > gap)])
 
 
 def _looked_at(points: np.ndarray, cameras: Sequence[Camera]) -> np.ndarray:

@@ -69,7 +69,7 @@ def _blended(faces: list[Frame], directions: np.ndarray) -> tuple[np.ndarray, np
         if not weight.any():
             continue
         pixels = ((places + 1) * len(face.rgb) / 2 - 0.5).clip(0, len(face.rgb) - 1)
-        rgb += weight[..., None] * cv2.remap(face.rgb, *pixels.transpose(2, 0, 1), cv2.INTER_LINEAR)
+        rgb += weight[..., None] * cv2.remap(face.rgb, pixels, None, cv2.INTER_LINEAR)
         total += weight
         if face.depth is not None:
             columns, rows = pixels.round().astype(int).transpose(2, 0, 1)

@@ -62,7 +62,8 @@ class ExportPanel:
             self._format = gui.add_dropdown("Format", _FORMATS)
             self._export = gui.add_button("Write the files")
             self._result = Text(gui)
-        for control in (self._level, self._roll, self._pitch, self._crops, *self._sides):
+        controls: list[Any] = [self._level, self._roll, self._pitch, self._crops, *self._sides]
+        for control in controls:
             control.on_update(wake)
         self._export.on_click(wake)
 

@@ -65,6 +65,13 @@ def test_auto_keeps_what_the_cameras_look_at(folder, tmp_path):
     assert kept["subject"] == 1 and kept["backdrop"] == 0 and 0.1 < kept["ground"] < 0.6
 
 
+def test_auto_keeps_the_top_of_a_tower_that_no_photo_frames(folder, tmp_path):
+    tower = splats(np.linspace((0, 0, 0.5), (0, 0, 4), 40))
+    ply = save_ply(tmp_path / "a.ply", joined(*parts().values(), tower, splats([(0, 0, 6)])))
+    assert export(ply, tmp_path, "--crop=auto", "--format=ply", f"data.path={folder}") == 0
+    assert read_with_plyfile(tmp_path / "splats.ply").means[:, 2].max() == pytest.approx(4)
+
+
 def test_auto_without_cameras_leaves_out_the_far_backdrop(folder, tmp_path):
     assert export(folder / "a.ply", tmp_path, "--crop=auto") == 0
     kept = kept_shares(tmp_path / "splats.ply")

@@ -45,7 +45,7 @@ def stored_splats(
     others = (log_scales, quats, logits, sh_dc[:, None], sh_rest)
     return Gaussians(
         torch.from_numpy(np.array(means, np.float64)),
-        *(torch.from_numpy(np.require(values, np.float32, "CW")) for values in others),
+        *(torch.from_numpy(np.require(values, np.float32, ["C", "W"])) for values in others),
     )
 
 

@@ -133,7 +133,7 @@ def _decompressed(path: Path, header: str) -> Gaussians:
     rgb = within_bounds("r g b", rgba[:, :3]) if has_color_bounds else rgba[:, :3]
     rotation, rest = vertices["packed_rotation"], None
     if "sh" in tables:
-        levels = _rest(tables["sh"], len(tables["sh"].dtype) // 3)
+        levels = _rest(tables["sh"], len(tables["sh"].dtype.names or ()) // 3)
         rest = ((np.arange(256, dtype=np.float32) + 0.5) / 32 - 4)[levels]
     return stored_splats(
         within_bounds("x y z", _bit_fields(vertices["packed_position"], (11, 10, 11))),

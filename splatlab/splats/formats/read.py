@@ -64,15 +64,15 @@ def read_splats(
     require(usable.rows > 0, f"{path} has no usable splats.")
     transform, rotation = load_transform(path), np.eye(3)
     own_frame = transform and transform.similarity.move_frame(transform.source)
-    is_source = transform and frame and frame.matches(transform.source)
+    undone = transform if transform and frame and frame.matches(transform.source) else None
     frame = read_frame = frame or own_frame or _frame_around(usable, placement)
-    if transform and is_source:
+    if undone:
         if not quiet:
             log.info(
                 "%s was levelled or scaled on export: moved back to the scene's cameras.", path
             )
-        read_frame = transform.similarity.move_frame(frame)
-        transform, rotation = None, transform.similarity.rotation.T
+        read_frame = undone.similarity.move_frame(frame)
+        transform, rotation = None, undone.similarity.rotation.T
     usable = _at_degree(path, usable._replace(quats=unit_quats(usable.quats)), sh_degree)
     gaussians = finite(rotated(placement.to_training(usable, read_frame), rotation))
     warn_of_dropped(path, stored.rows - gaussians.rows, stored.rows)
