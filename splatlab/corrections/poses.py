@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -69,7 +68,7 @@ class PoseRefiner(Correction):
     def of_scene(cls, scene: Scene, config: PoseConfig, like: Tensor, use_cuda: bool) -> Self:
         """For the training photos, with the device and dtype of `like`."""
         photos = [scene.photos[index] for index in scene.train_ids]
-        shots = [list(views) for _, views in groupby(photos, lambda photo: photo.shot)]
+        shots = [[scene.photos[index] for index in ids] for ids in scene.train_ids_by_shot]
         directions = None
         if config.image_lr is not None:
             of_shots = [_shot_directions(views, scene.points) for views in shots]
@@ -119,7 +118,7 @@ class PoseRefiner(Correction):
         lr, weight_decay = config.lr * end.lr_scale, config.weight_decay
         if config.image_lr is not None:
             # The steps between a photo's visits dilute Adam's second moment, and so add to a visit.
-            interval = len(self._bases) / len(self._photo_ids)
+            interval = len(self._shots) / len(self._photo_ids)
             lr, weight_decay = config.image_lr / math.sqrt(min(interval, 1000)), 0.0
         lr *= config.final_lr_fraction**end.progress
         shots, grads = self._of_shots(self._photo_ids, end.pose_grads)

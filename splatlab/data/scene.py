@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,13 @@ class Scene:
         """For each of `train_ids`, its shot's index among the training shots, in rising order."""
         indices: dict[str, int] = {}
         return tuple(indices.setdefault(self.photos[i].shot, len(indices)) for i in self.train_ids)
+
+    @cached_property
+    def train_ids_by_shot(self) -> tuple[tuple[int, ...], ...]:
+        """`train_ids` in groups, one for each photo as it was taken."""
+        return tuple(
+            tuple(ids) for _, ids in groupby(self.train_ids, lambda i: self.photos[i].shot)
+        )
 
     @property
     def lens_count(self) -> int:

@@ -33,7 +33,7 @@ class Diagnosis:
 def diagnose(module: SplatModule, held_out: Report) -> Diagnosis | None:
     """None for a run too short to judge."""
     model, data, scene = module.model, module.data, module.model.scene
-    samples = len(scene.train_ids) * data.tiling.views_per_photo(data.grid)
+    samples = len(scene.train_ids_by_shot) * data.tiling.views_per_photo(data.grid)
     if model.steps_done * data.batch_size < _LEAST_EPOCHS * samples:
         return None
     cameras = module.refined_cameras()

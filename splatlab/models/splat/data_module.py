@@ -59,7 +59,9 @@ class TileDataModule(StepDataModule):
         # Page-locked blocks are rounded up to a power of two.
         room = min(cache.spare_bytes / 2, _MOST_KEPT_BYTES)
         self._largest_kept_scale = math.sqrt(room / cache.bytes_of(scene.train_ids))
-        self._most_pixels = max(scene.photos[i].camera.frame.area for i in scene.train_ids)
+        self._most_pixels = max(
+            sum(scene.photos[i].camera.frame.area for i in ids) for ids in scene.train_ids_by_shot
+        )
         self._kept = _KeptViews()
 
     @property
@@ -74,8 +76,9 @@ class TileDataModule(StepDataModule):
     def kept_batch(self, step: int) -> Batch | None:
         """The batch, if all its views are ready."""
         grid = self.grid
-        views = [view for sample in self._samples(step, grid) if (view := self._kept.get(sample))]
-        return self._batch(step, grid, views) if len(views) == self.batch_size else None
+        samples = list(self._samples(step, grid))
+        views = [view for sample in samples if (view := self._kept.get(sample))]
+        return self._batch(step, grid, views) if len(views) == len(samples) else None
 
     def whole_view(self, photo_id: int) -> View:
         """A photo at full size in the run's grid, as evaluation takes it."""
@@ -90,16 +93,18 @@ class TileDataModule(StepDataModule):
         return Prefetcher(self.whole_view, self.scene.test_ids, self._ahead)
 
     def _batch(self, step: int, grid: int, views: Sequence[View]) -> Batch:
-        return Batch(step, tuple(views), len(views) * self.tiling.batch_share(grid), grid)
+        return Batch(step, tuple(views), self.batch_size * self.tiling.batch_share(grid), grid)
 
     def _samples(self, step: int, grid: int) -> Iterator["_Sample"]:
         scale = self.coarse.scale(self.schedule.progress(step), self._most_pixels)
         per_photo = self.tiling.views_per_photo(grid)
-        samples = len(self.scene.train_ids) * per_photo
+        shots = self.scene.train_ids_by_shot
+        samples = len(shots) * per_photo
         for position in range(step * self.batch_size, (step + 1) * self.batch_size):
             epoch, nth = divmod(position, samples)
-            photo, index = divmod(int(_shuffled(samples, self.seed, epoch)[nth]), per_photo)
-            yield _Sample(self.scene.train_ids[photo], index, grid, scale)
+            shot, index = divmod(int(_shuffled(samples, self.seed, epoch)[nth]), per_photo)
+            for photo_id in shots[shot]:  # all the views of a fisheye photo or a panorama
+                yield _Sample(photo_id, index, grid, scale)
 
     def _train_view(self, sample: "_Sample") -> View:
         photo_id = sample.photo_id

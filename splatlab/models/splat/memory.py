@@ -27,11 +27,12 @@ class MemoryPlan:
     @classmethod
     def estimate(cls, model: SplatModel, batch_size: int, budget: int) -> "MemoryPlan":
         kernels = model.kernels
-        working = 96 * batch_size + 12
+        views = batch_size * max(map(len, model.scene.train_ids_by_shot))
+        working = 96 * views + 12
         if kernels.step is Step.stock:
-            working = 500 + 700 * batch_size
+            working = 500 + 700 * views
         if model.ranks.size > 1:
-            working += _MESSAGE_BYTES * batch_size
+            working += _MESSAGE_BYTES * views
         per_pixel = 120 if kernels.loss is Op.cuda else 500
         per_pixel += 0 if kernels.binning is Raster.cuda else 100
         if model.response:

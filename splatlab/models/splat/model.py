@@ -226,7 +226,7 @@ class SplatModel:
 
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))
-        epoch = math.ceil(len(self._train_index) / self._batch)
+        epoch = math.ceil(len(self.scene.train_ids_by_shot) / self._batch)
         return StepContext(self.steps_done, self.schedule, self.scene.scale, self._generator, epoch)
 
     def _poses_as_given(self, views: Sequence[View]) -> Poses:
