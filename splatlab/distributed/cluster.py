@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import (
 from splatlab.errors import SplatlabError, require
 
 _NODE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,12 @@ class RankInfo:
     node_rank: int
     address: str  # of the first rank's node
     port: int  # 0: any that is free
-    starts_others: bool  # the other ranks of its node
+    workers: int  # the further ranks of its node that this one starts
+    is_on_one_machine: bool  # the whole run
 
     @property
     def endpoint(self) -> str:
         return f"{self.address}:{self.port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.IPv4Address(self.address).is_loopback
-        except ValueError:
-            return self.address == "localhost"
 
 
 def find_rank(devices: int, nodes: int) -> RankInfo:
@@ -48,7 +43,7 @@ def find_rank(devices: int, nodes: int) -> RankInfo:
             started, rank = cluster.world_size(), cluster.global_rank()
             require(started == size, f"{settings} needs {size} processes, and {started} started.")
         elif nodes == 1 and not cluster.creates_processes_externally:
-            return RankInfo(0, size, 0, 0, "127.0.0.1", 0, starts_others=True)
+            return RankInfo(0, size, 0, 0, _LOOPBACK, 0, devices - 1, is_on_one_machine=True)
         else:
             missing = ", ".join(name for name in _NODE_VARIABLES if name not in os.environ)
             require(
@@ -67,8 +62,11 @@ def find_rank(devices: int, nodes: int) -> RankInfo:
         f"{settings} has no place for process {local_rank} of node {node_rank}. Both count from 0.",
     )
     require(0 < port < 2**16, f"MASTER_PORT must be from 1 to 65535, not {port}.")
-    starts_others = not cluster.creates_processes_externally
-    return RankInfo(rank, size, local_rank, node_rank, address, port, starts_others)
+    if nodes == 1 and not isinstance(cluster, TorchElasticEnvironment):
+        address = _LOOPBACK  # Slurm gives the node's name
+    workers = 0 if cluster.creates_processes_externally else devices - 1
+    is_local = nodes == 1 or _is_loopback(address)
+    return RankInfo(rank, size, local_rank, node_rank, address, port, workers, is_local)
 
 
 def is_started_by_cluster() -> bool:
@@ -83,3 +81,10 @@ def _cluster() -> ClusterEnvironment:
     if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
         return SLURMEnvironment(auto_requeue=False)
     return LightningEnvironment()
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.IPv4Address(address).is_loopback
+    except ValueError:
+        return address == "localhost"

@@ -4,11 +4,13 @@ Every rank holds all the splats. They stay identical because each rank applies t
 the same sums, and because whatever may differ is settled by one of the calls here.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -16,6 +18,7 @@ from splatlab.errors import SplatlabError
 
 T = TypeVar("T")
 
+PATIENCE = timedelta(days=7)  # with a rank that lives
 _NO_MEMORY = -1  # in place of a size
 
 
@@ -36,7 +39,7 @@ class SharedOutOfMemory(torch.OutOfMemoryError):
 
 
 class Ranks:
-    """A process on its own. In a `Group`, every rank must make the same calls in the same order."""
+    """A process on its own. Connected ranks must all make the same calls in the same order."""
 
     rank, size = 0, 1
     exchanged_bytes = 0  # the sizes of the buffers that were summed or broadcast
@@ -46,23 +49,26 @@ class Ranks:
         """This rank's items of each list."""
         return lists
 
-    def most(self, *values: int) -> Sequence[int]:
+    def barrier(self) -> None:
+        """Wait for all, however long they take."""
+
+    def maximum(self, *values: int) -> Sequence[int]:
         """Of each value, over the ranks. It does not wait for the device."""
         return values
 
-    def least(self, value: int) -> int:
-        return -self.most(-value)[0]
+    def minimum(self, value: int) -> int:
+        return -self.maximum(-value)[0]
 
     def require_same(self, what: str, *values: int) -> None:
-        bounds = self.most(*values, *(-value for value in values))
+        bounds = self.maximum(*values, *(-value for value in values))
         if list(bounds[: len(values)]) != [-bound for bound in bounds[len(values) :]]:
             raise Diverged(what)
 
-    def add_up(self, buffer: Tensor) -> None:
+    def all_reduce(self, buffer: Tensor) -> None:
         """Sum a contiguous tensor over the ranks, in place. All get the same bits."""
 
     def sharing_out_of_memory(self) -> AbstractContextManager[None]:
-        """For the work before `add_up`: a rank that cannot get there tells those that have."""
+        """For the work before `all_reduce`: a rank that cannot get there tells those that have."""
         return nullcontext()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
@@ -78,15 +84,22 @@ class Ranks:
 ALONE = Ranks()
 
 
-class Group(Ranks):
-    """`host` is a gloo backend. Unless `nccl` is set, CUDA tensors go through it and the CPU."""
+class ConnectedRanks(Ranks):
+    """Over torch's process groups. Unless `nccl` is set, CUDA tensors go through the CPU."""
 
     redoable = SharedOutOfMemory
 
-    def __init__(self, host: Any) -> None:
-        self._host = host
+    def __init__(self, gloo: Any) -> None:
+        self._gloo = gloo
         self.nccl: Any = None
-        self.rank, self.size = host.rank(), host.size()
+        self.rank, self.size = gloo.rank(), gloo.size()
+
+    def __str__(self) -> str:
+        return f"{self.size}, through {'gloo' if self.nccl is None else 'NCCL'}"
+
+    def barrier(self) -> None:
+        with _noticing_loss():
+            dist.monitored_barrier(self._gloo, PATIENCE)
 
     def shares(self, lists: Sequence[Sequence[T]]) -> Sequence[Sequence[T]]:
         """Dealt out in turn, so that no rank gets only the sky."""
@@ -96,14 +109,14 @@ class Group(Ranks):
             dealt += len(items)
         return result
 
-    def most(self, *values: int) -> Sequence[int]:
+    def maximum(self, *values: int) -> Sequence[int]:
         buffer = torch.tensor(values, dtype=torch.int64)
-        self._call("allreduce", buffer, ReduceOp.MAX)
+        self._call(dist.all_reduce, buffer, ReduceOp.MAX)
         return buffer.tolist()
 
-    def add_up(self, buffer: Tensor) -> None:
+    def all_reduce(self, buffer: Tensor) -> None:
         self._announce(buffer.numel())
-        self._call("allreduce", buffer, ReduceOp.SUM)
+        self._call(dist.all_reduce, buffer, ReduceOp.SUM)
 
     @contextmanager
     def sharing_out_of_memory(self) -> Iterator[None]:
@@ -117,7 +130,7 @@ class Group(Ranks):
         if not any(sizes):
             return
         buffer = torch.cat([tensor.flatten() for tensor in tensors])
-        self._call("broadcast", buffer, 0)
+        self._call(dist.broadcast, buffer, 0)
         for tensor, values in zip(tensors, buffer.split(sizes), strict=True):
             tensor.copy_(values.view_as(tensor))
 
@@ -125,23 +138,31 @@ class Group(Ranks):
         """Drop the connections, which wakes any rank that still waits for this one."""
         if self.nccl is not None:
             self.nccl.abort()  # a shutdown would wait for the others
-        self._host = self.nccl = None
+            dist.destroy_process_group(self.nccl)
+        dist.destroy_process_group(self._gloo)
+        self._gloo = self.nccl = None
 
     def _announce(self, size: int) -> None:
         """Buffers of different sizes would crash gloo and hang NCCL."""
-        largest, negated_smallest = self.most(size, -size)
+        largest, negated_smallest = self.maximum(size, -size)
         if -negated_smallest == _NO_MEMORY:
             raise SharedOutOfMemory
         if -negated_smallest != largest:
             raise Diverged("how many splats they see")
 
-    def _call(self, collective: str, buffer: Tensor, argument: Any) -> None:
+    def _call(self, collective: Callable[..., Any], buffer: Tensor, argument: Any) -> None:
         is_direct = buffer.is_cuda and self.nccl is not None
         staged = buffer if is_direct else buffer.cpu()
-        try:
-            getattr(self.nccl if is_direct else self._host, collective)(staged, argument).wait()
-        except RuntimeError as error:
-            raise LostRank(f"The ranks have lost contact: {error}") from None
+        with _noticing_loss():
+            collective(staged, argument, group=self.nccl if is_direct else self._gloo)
         if staged is not buffer:
             buffer.copy_(staged)
         self.exchanged_bytes += buffer.nbytes
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostRank("A rank has died, or no longer answers.") from error

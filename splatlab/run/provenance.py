@@ -1,4 +1,4 @@
-"""What a run ran on: the code, the packages and the card."""
+"""What a run ran on: the code, the packages and the GPU."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _PACKAGE = Path(splatlab.__file__).resolve().parent
 
 
 def record_start(folder: RunFolder, device_name: str, step: int) -> None:
-    """Add an entry, since a run may go on with other code or on another card."""
+    """Add an entry, since a run may go on with other code or on another GPU."""
     starts = []
     with suppress(OSError, ValueError, KeyError):
         starts = json.loads(folder.provenance.read_bytes())["starts"]

@@ -4,15 +4,15 @@ import os
 import signal
 import sys
 import threading
+import time
 
 from splatlab.errors import REQUEUE, SplatlabError, Stopped
 
 
-def main(accelerator: str, devices: str, nodes: str, share_gpu: str) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent has the terminal to say so
+def main(accelerator: str, devices: str, nodes: str, share_gpu: str, parent: str) -> int:
     if REQUEUE is not None:  # Slurm may send it to every process; the parent stops the run for it
         signal.signal(REQUEUE, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
 
     # These take seconds, in which the parent may die.
     from splatlab.config.schema import Accelerator, RunConfig, TrainerConfig
@@ -33,8 +33,10 @@ def main(accelerator: str, devices: str, nodes: str, share_gpu: str) -> int:
     return 0
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _exit_with(parent: int) -> None:
+    """So that not even `kill -9` of the parent leaves an orphan."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
     os._exit(1)
 
 

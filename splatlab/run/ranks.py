@@ -19,8 +19,8 @@ from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.data.cache import GIB, default_cache_bytes
 from splatlab.data.parallel import photo_threads
 from splatlab.distributed.cluster import RankInfo, find_rank
+from splatlab.distributed.process_group import process_group
 from splatlab.distributed.ranks import ALONE, Ranks
-from splatlab.distributed.strategy import TileStrategy
 from splatlab.errors import Stopped, require
 from splatlab.models.splat.model import SplatModel
 from splatlab.training.callbacks import StopRequest
@@ -36,13 +36,9 @@ _PIECE_BYTES = 2**26
 @dataclass(frozen=True)
 class Process:
     device: torch.device
-    strategy: TileStrategy | None = None  # None on one device
+    ranks: Ranks = ALONE
     cache_gib: float | None = None
     gpu_gib: float | None = None
-
-    @property
-    def ranks(self) -> Ranks:
-        return self.strategy.ranks if self.strategy else ALONE
 
     def within_share(self, config: RunConfig) -> RunConfig:
         """By default, each rank would take most of what is free."""
@@ -53,7 +49,7 @@ class Process:
 
     def lead(self, module: RunModule, train: Callable[[], Metrics]) -> Metrics:
         """The first rank's side. The others resume from its model, and end as its `train` does."""
-        if self.strategy is None:
+        if self.ranks is ALONE:
             return train()
         self._send(module.checkpoint().to_plain())
         try:
@@ -74,11 +70,11 @@ class Process:
     def _send(self, value: Any) -> None:
         """From the first rank to the others' `receive`. Tensors and plain types only."""
         torch.save(value, file := io.BytesIO())
-        self.ranks.most(file.tell())
+        self.ranks.maximum(file.tell())
         self._broadcast(file.getbuffer())
 
     def receive(self) -> Any:
-        (size,) = self.ranks.most(0)
+        (size,) = self.ranks.maximum(0)
         file = io.BytesIO(bytes(size))
         self._broadcast(file.getbuffer())
         return torch.load(file, map_location="cpu", weights_only=True)
@@ -105,16 +101,16 @@ def joined(options: TrainerConfig) -> Iterator[Process]:
     info, on_gpu = find_rank(options.devices, options.num_nodes), device.type == "cuda"
     if on_gpu:
         device = _gpu_of(info, options)
-    strategy = TileStrategy(info, device, use_nccl=on_gpu and not options.share_gpu)
+    nccl_device = device if on_gpu and not options.share_gpu else None
     with (
         torch.cuda.device(device if on_gpu else -1),
-        strategy.launched(_rank_command(options), options.devices) as ranks,
+        process_group(info, nccl_device, _rank_command(options)) as ranks,
         _equal_threads(ranks, options.devices),
     ):
         gpu_gib = None
         if on_gpu and options.share_gpu:
             gpu_gib = torch.cuda.mem_get_info(device)[0] / options.devices / GIB
-        yield Process(device, strategy, default_cache_bytes() / options.devices / GIB, gpu_gib)
+        yield Process(device, ranks, default_cache_bytes() / options.devices / GIB, gpu_gib)
 
 
 def _gpu_of(info: RankInfo, options: TrainerConfig) -> torch.device:
@@ -122,7 +118,7 @@ def _gpu_of(info: RankInfo, options: TrainerConfig) -> torch.device:
     require(
         options.share_gpu or options.devices <= found,
         f"trainer.devices={options.devices} needs that many GPUs, and torch sees {found}. Lower "
-        "it, or test the ranks on one card with trainer.share_gpu=true.",
+        "it, or test the ranks on one GPU with trainer.share_gpu=true.",
     )
     return torch.device("cuda", 0 if options.share_gpu else info.local_rank)
 
@@ -138,7 +134,7 @@ def _equal_threads(ranks: Ranks, devices: int) -> Iterator[None]:
     before = wanted = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         wanted = max(min(before, photo_threads() // devices), 1)
-    torch.set_num_threads(ranks.least(wanted))
+    torch.set_num_threads(ranks.minimum(wanted))
     try:
         yield
     finally:
@@ -148,7 +144,8 @@ def _equal_threads(ranks: Ranks, devices: int) -> Iterator[None]:
 class Lockstep(Callback):
     """Stops all ranks when one asks. Every `every` steps, compares them and logs their traffic.
 
-    It must follow the callbacks that may ask.
+    It must follow the callbacks that may ask. Each rank has a single-device Trainer of its own, so
+    that validation, logging and the user's callbacks can run on the first alone.
     """
 
     def __init__(self, module: RunModule, stop: StopRequest, every: int) -> None:
@@ -158,12 +155,13 @@ class Lockstep(Callback):
         self._module, self._every = module, every
         self._stops_next = False
         self._first = self._logged = (model.steps_done, 0)  # a step, and the bytes up to it
+        self._ranks.barrier()  # the clock starts when the slowest has loaded its photos
 
     def on_train_start(self, *_: Any) -> None:
         self._first = self._logged = (self._model.steps_done, self._ranks.exchanged_bytes)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        number, is_asked = self._ranks.most(
+        number, is_asked = self._ranks.maximum(
             self._stop.signal or 0, trainer.should_stop or self._stops_next
         )
         if number and self._stop.signal is None:

@@ -83,9 +83,6 @@ def train(
             return lead(process) if process.ranks.rank == 0 else _follow(process, on_finish)
         except torch.OutOfMemoryError as error:
             raise SplatlabError(MODULES[config.model.kind].out_of_memory_advice) from error
-        finally:
-            if process.strategy:
-                process.strategy.forget_run()
 
 
 class Run:
@@ -172,7 +169,7 @@ class Run:
     def _take_steps(self) -> Metrics:
         """Returns what the profile and the ranks add to the metrics."""
         options, module, model = self.config.trainer, self.module, self.model
-        profile, strategy, has_views = self._profile, self._process.strategy, model.scene.test_ids
+        profile, ranks, has_views = self._profile, self._process.ranks, model.scene.test_ids
         if options.initial_scores and model.steps_done == 0:
             first = score_views(module, corrections=False, previews=self._previews)
             totals = module.meters.totals
@@ -188,7 +185,7 @@ class Run:
             previews=self._previews,
             show=self._show_scores,
         )
-        lockstep = Lockstep(module, self._stop, options.log_every) if strategy else None
+        lockstep = Lockstep(module, self._stop, options.log_every) if ranks.size > 1 else None
         callbacks = [self._stop, profile, self._checkpoints, *self._callbacks, lockstep]
         # Any other callback sees every step, unless it has a `step_interval`.
         others = filter(None, [profile, *self._callbacks, lockstep])
@@ -197,7 +194,6 @@ class Run:
         try:
             _fit(
                 module,
-                strategy=strategy or "auto",
                 callbacks=[*filter(None, callbacks), self._progress],
                 logger=self._loggers,
                 log_every_n_steps=options.log_every,
@@ -318,11 +314,11 @@ class Run:
                 logger.log_renders(previews, step)
 
     def _log_settings(self) -> None:
-        config, model, strategy = self.config, self.model, self._process.strategy
+        config, model, ranks = self.config, self.model, self._process.ranks
         rows = {
             **self.module.settings(),
-            "device": device_name(model.device),
-            **({"ranks": strategy.describe()} if strategy else {}),
+            "device": _device_name(model.device),
+            **({"ranks": str(ranks)} if ranks.size > 1 else {}),
             "kernels": ", ".join(f"{part} {kind}" for part, kind in self.module.kernels().items()),
             "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",
             "out": str(self.folder.path),
@@ -358,7 +354,7 @@ def _follow(process: Process, on_finish: Callable[[RunModule], None]) -> Metrics
         stop = StopRequest()
         lockstep = Lockstep(module, stop, config.trainer.log_every)
         with stop.listening():
-            _fit(module, strategy=process.strategy, callbacks=[lockstep], log_every_n_steps=0)
+            _fit(module, callbacks=[lockstep], log_every_n_steps=0)
             lockstep.finish()
             metrics = process.outcome()
         on_finish(module)

@@ -42,7 +42,7 @@ def exchange(
         torch.index_select(table, 0, rows, out=values)
     for tensor, values in whole:
         values.copy_(tensor.flatten())
-    ranks.add_up(message)
+    ranks.all_reduce(message)
     for (table, rows), values in zip(sparse, packed, strict=True):
         table.index_copy_(0, rows, values)
     for tensor, values in whole:

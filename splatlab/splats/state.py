@@ -103,7 +103,7 @@ class SplatState:
             self.reserve(allowed)
         except torch.OutOfMemoryError:
             self.max_rows = allowed = self.capacity
-        allowed = self.ranks.least(allowed)
+        allowed = self.ranks.minimum(allowed)
         if allowed < wanted and rows > 0 and not self._warned:
             log.warning("No memory for more than %d splats: growth stops there.", allowed)
             self._warned = True

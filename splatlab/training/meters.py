@@ -22,7 +22,7 @@ class Totals:
     initial_ssim: float | None = None
     peak_gpu_bytes: int | None = None
     peak_reserved_gpu_bytes: int | None = None
-    peak_driver_gpu_bytes: int | None = None  # sampled; the whole card, with other processes
+    peak_driver_gpu_bytes: int | None = None  # sampled; the whole GPU, with other processes
 
 
 class Meters:

@@ -4,16 +4,17 @@ import os
 import signal
 import subprocess
 import sys
-import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from splatlab.cli import main
 from splatlab.data import parallel
-from splatlab.distributed import heartbeat
+from splatlab.distributed import process_group
 from splatlab.errors import SplatlabError
 from splatlab.models.splat.model import SplatModel
 from splatlab.run.console import muted
@@ -51,6 +52,11 @@ def ranks_started_here():
     return [
         c for c in children if c.status() != "zombie" and "splatlab.run.rank_main" in c.cmdline()
     ]
+
+
+def listening(processes):
+    sockets = (each for process in processes for each in process.net_connections())
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def after_step(step, action):
@@ -118,9 +124,12 @@ def test_a_signal_to_one_rank_stops_all_and_only_the_first_needs_the_run(scene, 
 
 def test_a_dead_rank_ends_the_run_which_resumes_on_one_device(scene, unbroken, tmp_path):
     warn = At(2, lambda _: ranks_started_here()[0].send_signal(signal.SIGUSR2))  # as Slurm may
+    hosts = set()
+    look = At(3, lambda _: hosts.update(listening([psutil.Process(), *ranks_started_here()])))
     kill = At(6, lambda _: ranks_started_here()[0].kill())
     with pytest.raises(SplatlabError, match="Rank 1 was ended by SIGKILL"):
-        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[warn, kill])
+        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[warn, look, kill])
+    assert hosts == {"127.0.0.1"} and not torch.distributed.is_initialized()
     assert saved(tmp_path)["model"]["steps_done"] == 6 and not ranks_started_here()
     metrics = resume(tmp_path, "trainer.devices=1")
     assert metrics["psnr"] == pytest.approx(metrics_of(unbroken)["psnr"], abs=0.01)
@@ -141,20 +150,25 @@ def test_killing_the_first_rank_leaves_no_orphan_even_before_they_meet(scene, tm
     until(has_ended, "its end")
 
 
-def hang(_):
-    heartbeat._GRACE_SECONDS = 0.1
-    time.sleep(600)
+def impatient():
+    process_group._SILENCE = timedelta(seconds=3)
 
 
-def die_soon(_):
-    time.sleep(1)
-    send(signal.SIGKILL, _)
+def test_the_first_rank_gives_up_on_a_silent_node_and_saves(scene, tmp_path):
+    silent = partial(after_step, 2, sleep_until_saved)
+    codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), impatient, silent)
+    assert codes == [1, 1] and outputs[0].endswith("A rank has died, or no longer answers.\n")
+    assert saved(tmp_path / "0/run")["model"]["steps_done"] == 2
 
 
-def test_a_rank_that_is_stuck_ends_when_another_dies(scene, tmp_path):
-    actions = (partial(after_step, 2, action) for action in (die_soon, hang))
-    codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), *actions)
-    assert codes == [-signal.SIGKILL, 1] and outputs[1] == f"error: {heartbeat.SILENCE}\n"
+def sleep_until_saved(_):
+    until(Path("../0/run/checkpoints/last.ckpt").exists, "the first rank's checkpoint")
+
+
+def test_the_others_end_when_the_first_rank_is_killed(scene, tmp_path):
+    killed = partial(after_step, 2, partial(send, signal.SIGKILL))
+    codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), killed)
+    assert codes == [-signal.SIGKILL, 1] and "A rank has died" in outputs[1]
 
 
 def fail(_):

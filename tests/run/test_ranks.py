@@ -3,7 +3,6 @@
 import multiprocessing
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
@@ -12,9 +11,9 @@ import torch
 from splatlab.config.loader import compose
 from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.tiles import make_view
-from splatlab.distributed import rendezvous
 from splatlab.distributed.cluster import find_rank
-from splatlab.distributed.ranks import Group, Ranks
+from splatlab.distributed.process_group import process_group
+from splatlab.distributed.ranks import Ranks
 from splatlab.geometry.camera import Poses
 from splatlab.losses import DepthLoss, PhotometricLoss
 from splatlab.models.splat.model import SplatModel
@@ -79,7 +78,7 @@ def test_the_result_is_that_of_one_device(scene, tmp_path, size):
 @contextmanager
 def wayward(rank, name):
     """The second rank rounds otherwise, has less memory, and changes its grid unasked."""
-    update, tile_loss, finish = PoseRefiner.update, TiledStep._tile_loss, SplatModel.finish_step
+    update, add_tile, finish = PoseRefiner.update, TiledStep._add_tile, SplatModel.finish_step
     search, topk = torch.searchsorted, torch.Tensor.topk
 
     def other_pose_gradient(self, ids, grads, *rest):
@@ -88,7 +87,7 @@ def wayward(rank, name):
     def no_room_in_two_by_two(self, blend, slot, view, *rest):
         if view.grid == 2 and view.photo_id == 2:
             raise torch.OutOfMemoryError
-        tile_loss(self, blend, slot, view, *rest)
+        add_tile(self, blend, slot, view, *rest)
 
     def room_for_forty(self, views):
         self.state.max_rows = 40
@@ -101,7 +100,7 @@ def wayward(rank, name):
     patches = [
         patch.object(SplatModule, "_fit_grid", finer_after_five),
         patch.object(PoseRefiner, "update", other_pose_gradient),
-        patch.object(TiledStep, "_tile_loss", no_room_in_two_by_two),
+        patch.object(TiledStep, "_add_tile", no_room_in_two_by_two),
         patch.object(SplatModel, "finish_step", room_for_forty),
         patch.object(torch, "searchsorted", lambda *tensors: search(*tensors) // 2),
         patch.object(torch.Tensor, "topk", lambda values, count: topk(-values, count)),
@@ -126,7 +125,7 @@ def test_what_may_differ_between_ranks_is_agreed_on(tmp_path):
 class Doubling(Ranks):
     """As if another rank had the same gradients."""
 
-    def add_up(self, buffer):
+    def all_reduce(self, buffer):
         self.floats = buffer.numel()
         buffer *= 2
 
@@ -189,14 +188,9 @@ def test_two_ranks_on_one_card_stay_bit_identical(tmp_path):
 def test_a_step_passes_through_nccl():
     """With one rank, which is all that one card allows."""
     device = torch.device("cuda", torch.cuda.current_device())
-    store, place = rendezvous.open_store(find_rank(1, 1))
-    group = Group(rendezvous.gloo_backend(store, "steps", place, timedelta(minutes=1)))
-    group.nccl = rendezvous.nccl_backend(store, place, device)
-    try:
+    with process_group(find_rank(1, 1), device, []) as group:
         alone = TiledStep(FusedBackend(), torch_rasterizer, [PhotometricLoss(0.2)])
         expected, summed = (differentiate(s, device) for s in (alone, replace(alone, ranks=group)))
         cases.assert_near(summed.projection.grads[0], expected.projection.grads[0], 1e-4)
         assert group.agreed(torch.arange(3, device=device)).tolist() == [0, 1, 2]
         assert group.exchanged_bytes > 1000
-    finally:
-        group.close()

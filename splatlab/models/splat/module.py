@@ -81,7 +81,7 @@ class SplatModule(RunModule):
     def update(self, batch: Batch) -> StepRecord:
         ranks = self.model.ranks
         if ranks is not ALONE:  # one may have gone on to a finer grid, or prefetched on an old one
-            (self.data.grid,) = ranks.most(self.data.grid)
+            (self.data.grid,) = ranks.maximum(self.data.grid)
             batch = batch if batch.grid == self.data.grid else self.data.batch(batch.step)
         update = partial(self.model.update, batch=batch.size)
         losses = self._within_memory(update, batch.views, ranks.redoable)
