@@ -317,7 +317,7 @@ class Run:
         config, model, ranks = self.config, self.model, self._process.ranks
         rows = {
             **self.module.settings(),
-            "device": _device_name(model.device),
+            "device": device_name(model.device),
             **({"ranks": str(ranks)} if ranks.size > 1 else {}),
             "kernels": ", ".join(f"{part} {kind}" for part, kind in self.module.kernels().items()),
             "recipe": f"{config.recipe}, {config.trainer.max_steps:,} steps",

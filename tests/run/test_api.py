@@ -174,8 +174,10 @@ def test_the_example_that_edits_and_renders(result, capsys):
     assert 0 < splatlab.load("edited.ply").gaussians.rows < result.gaussians.rows
 
 
-def test_the_example_with_its_own_trainer(scene, capsys):
-    example("own_trainer.py", *QUICK, f"data.path={scene}", "trainer.log_every=2")
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_example_with_its_own_trainer(scene, capsys, accelerator):
+    chosen = [f"trainer.accelerator={accelerator}", "kernels.prefer_cuda_raster=true"]
+    example("own_trainer.py", *QUICK, f"data.path={scene}", "trainer.log_every=2", *chosen)
     assert re.search(r"\.ckpt: 12 splats, \d", capsys.readouterr().out)
     header = Path("outputs/own_trainer/version_0/metrics.csv").read_text().splitlines()[0]
     assert {"train/loss", "val/psnr"} <= set(header.split(",")) and "lr-" in header

@@ -1,12 +1,15 @@
 """Several ranks compute what one device does, and hold the same bits."""
 
 import multiprocessing
+import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from splatlab.config.loader import compose
 from splatlab.corrections.poses import PoseRefiner
@@ -32,6 +35,12 @@ CASES = {
     2: {
         "absgrad": ["data.grid=2", "strategy.absgrad=true", "trainer.val_check_interval=5"],
         "mcmc": [*MCMC, "data.grid=2", "model.packed=false", "model.grids.update=all"],
+        "guided": [
+            "strategy=guided",
+            "data.grid=2",
+            "model.exposure=true",
+            "model.vignetting=true",
+        ],
     },
     3: {
         "batch": [*MCMC, "data.grid=2", "data.batch_size=2", "model.background=black"],
@@ -109,6 +118,19 @@ def wayward(rank, name):
         for change in patches if rank == 1 else ():
             stack.enter_context(change)
         yield
+
+
+@contextmanager
+def in_the_users_own_group(rank, name):
+    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", Path(name).absolute().as_uri(), world_size=2, rank=rank)
+    yield
+    dist.barrier()
+
+
+def test_a_program_keeps_its_own_process_group(scene, tmp_path):
+    runs = {"own": [*QUICK, f"data.path={scene}", "data.grid=2", "trainer.max_steps=1"]}
+    assert_identical(replicas_after(runs, 2, tmp_path, prepare=in_the_users_own_group)["own"])
 
 
 def test_what_may_differ_between_ranks_is_agreed_on(tmp_path):
