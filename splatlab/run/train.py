@@ -354,7 +354,8 @@ def _follow(process: Process, on_finish: Callable[[RunModule], None]) -> Metrics
         stop = StopRequest()
         lockstep = Lockstep(module, stop, config.trainer.log_every)
         with stop.listening():
-            _fit(module, callbacks=[lockstep], log_every_n_steps=0)
+            silent = {"logger": False, "enable_checkpointing": False, "log_every_n_steps": 0}
+            _fit(module, callbacks=[lockstep], **silent)
             lockstep.finish()
             metrics = process.outcome()
         on_finish(module)
@@ -387,7 +388,7 @@ def _fit(module: RunModule, **options: Any) -> None:
             num_sanity_val_steps=0,
             enable_progress_bar=False,
             enable_model_summary=False,
-            **{"logger": False, "enable_checkpointing": False} | options,
+            **options,
         )
         trainer.fit(module, datamodule=module.data)
 

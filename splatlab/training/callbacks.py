@@ -104,7 +104,8 @@ class Progress(Callback):
             is_due &= not trainer.should_stop
         trainer.limit_val_batches = 1.0 if is_due else 0
 
-    def on_validation_batch_end(self, _: Any, __: Any, result: Any, *___: Any, **____: Any) -> None:
+    def on_validation_batch_end(self, *arguments: Any, **_: Any) -> None:
+        result = arguments[2]  # after the Trainer and the module
         if len(self._previews) < self._preview_count:
             self._previews[self._model.scene.photos[result.photo_id].name] = preview(result)
 

@@ -280,7 +280,7 @@ class RunModule(LightningModule, ABC):
         if self.data.in_bursts:
             self._take_burst(batch)
         else:
-            record = self.optimizers().step(batch=batch)  # type: ignore[union-attr, call-overload]
+            record = self.optimizers().step(batch=batch)  # type: ignore[union-attr]
             self._unread.append(record)
         step, every = model.steps_done, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step == model.schedule.max_steps:
