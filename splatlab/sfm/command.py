@@ -16,29 +16,25 @@ from splatlab.data.images import read_mask
 from splatlab.data.lens import Lens
 from splatlab.data.messages import counted, listing
 from splatlab.data.parallel import photo_threads
-from splatlab.data.readers.detect import VIDEOS
 from splatlab.errors import require
 from splatlab.files import writing
 from splatlab.geometry.alignment import IDENTITY, Similarity
 from splatlab.geometry.camera import Camera
 from splatlab.sfm.gps import GEOREFERENCE, Sites, find_sites, georeference, write_georeference
 from splatlab.sfm.job import GOOD_SHARE, LOG, Group, Job, Solution, solve
-from splatlab.sfm.photos import clips_in, portable, stage_photos
 from splatlab.sfm.scratch import scratch_in
+from splatlab.sfm.sources import FEWEST_PHOTOS, checked_sources, stage_sources
 from splatlab.sfm.staging import (
     PANORAMA,
     USUAL_LENS,
     Staged,
     Staging,
     copy_name,
-    covers_sphere,
     mask_of,
 )
-from splatlab.sfm.video import stage_video
 
 log = logging.getLogger(__name__)
 
-_FEWEST_PHOTOS = 3
 _MOST_FOR_ALL_PAIRS = 50
 _SIFT_BYTES_PER_PIXEL = 250
 _FEW_FEATURES = 500
@@ -55,7 +51,7 @@ class SfmOptions:
     gps: bool = True
 
     def __post_init__(self) -> None:
-        require(self.frames is None or self.frames >= _FEWEST_PHOTOS, "--frames must be 3 or more.")
+        require(self.frames is None or self.frames >= FEWEST_PHOTOS, "--frames must be 3 or more.")
         require(self.feature_size >= 128, "--feature-size must be 128 or more.")
 
 
@@ -66,17 +62,17 @@ def sfm(sources: Sequence[Path], out: Path, options: SfmOptions) -> None:
         'splatlab sfm needs pycolmap. In your clone of splatlab, run: pip install ".[sfm]"',
     )
     with writing(out):
-        sources = _checked_sources(sources, out, options)
+        sources = checked_sources(sources, out, options.frames)
         mask = read_mask(options.mask) if options.mask else None
         with scratch_in(out) as scratch:
             staging = Staging(scratch, options.feature_size, options.lens, mask)
-            photos = _stage(sources, staging, options)
+            photos = stage_sources(sources, staging, options.frames)
             sites = find_sites([photo.tags.position for photo in photos]) if options.gps else None
             job = _job(photos, sites, staging, options)
             solution = solve(job, scratch)
             placed, advice = len(solution.placed), _advice(solution, job, photos)
             outcome = f"{placed:,} of {counted(len(photos), 'photo')} registered"
-            require(placed >= _FEWEST_PHOTOS, f"{outcome}, so there is no scene. {advice}")
+            require(placed >= FEWEST_PHOTOS, f"{outcome}, so there is no scene. {advice}")
             _write_model(staging, photos, solution, sites)
             for name in ("images", "masks", GEOREFERENCE, LOG, "sparse"):
                 if (scratch / name).exists():
@@ -94,59 +90,6 @@ def sfm(sources: Sequence[Path], out: Path, options: SfmOptions) -> None:
     if placed < GOOD_SHARE * len(photos):
         log.warning("Few photos registered. %s", advice)
     log.info("Train it with: splatlab train %s data.grid=auto", shlex.quote(f"data.path={out}"))
-
-
-def _checked_sources(given: Sequence[Path], out: Path, options: SfmOptions) -> list[Path]:
-    """Folders of photos, and videos."""
-    for index, source in enumerate(given):
-        require(source.exists(), f"{source} does not exist.")
-        require(
-            source.is_dir() or source.suffix.lower() in VIDEOS,
-            f"{source} is neither a folder of photos nor a video ({', '.join(VIDEOS)}).",
-        )
-        require(
-            not out.resolve().is_relative_to(source.resolve()),
-            f"{out} is inside {source}, which splatlab leaves as it is. Choose a folder beside it.",
-        )
-        for other in [*given[:index], *given[index + 1 :]]:
-            require(
-                not (source.is_dir() and source.resolve().is_relative_to(other.resolve())),
-                f"{source} is part of {other}, so its photos would count twice. Name only one.",
-            )
-    found = [path for one in given for path in (one.is_dir() and clips_in(one)) or [one]]
-    require(
-        options.frames is None or any(source.is_file() for source in found),
-        f"--frames is for a video, and {given[0]} is a folder of photos.",
-    )
-    return list({source.resolve(): source for source in found}.values())
-
-
-def _stage(sources: Sequence[Path], staging: Staging, options: SfmOptions) -> list[Staged]:
-    """Each of several sources gets a subfolder."""
-    photos: list[Staged] = []
-    taken = set()
-    for source in sources:
-        name = portable(source.stem if source.is_file() else source.resolve().name)
-        while name.casefold() in taken:
-            name += "_"
-        taken.add(name.casefold())
-        part = replace(staging, subfolder=f"{name}/" * (len(sources) > 1), first=len(photos))
-        if source.is_dir():
-            photos += stage_photos(source, part)
-        else:
-            photos += stage_video(source, part, options.frames)
-    require(
-        len(photos) >= _FEWEST_PHOTOS,
-        f"{' with '.join(map(str, sources))} gives {counted(len(photos), 'usable photo')}. A scene "
-        f"needs at least {_FEWEST_PHOTOS}, and a good one dozens.",
-    )
-    require(
-        options.lens != PANORAMA or any(photo.lens == PANORAMA for photo in photos),
-        f"--lens {PANORAMA} is for panoramas that are twice as wide as high, and there is none.",
-    )
-    if any(covers_sphere(photo.size) and photo.lens != PANORAMA for photo in photos):
-        log.warning("Some photos are 2:1. If they are 360° panoramas, add --lens %s.", PANORAMA)
-    return photos
 
 
 def _job(
