@@ -139,7 +139,9 @@ def _in_threads(
 def _map_globally(job: Job, database: Path, _: Progress) -> list[pycolmap.Reconstruction]:
     options = pycolmap.GlobalPipelineOptions(num_threads=job.threads, random_seed=0)
     options.mapper.track_required_tracks_per_view = _TRACKS_A_PHOTO
-    options.mapper.retriangulation.ignore_two_view_tracks = False  # surveys have few longer ones
+    # Most points of a survey are seen by two photos only.
+    options.mapper.retriangulation.ignore_two_view_tracks = False
+    options.mapper.bundle_adjustment.min_track_length = 2
     models = pycolmap.global_mapping(database, job.copies, database.with_name("global"), options)
     return [part for model in models.values() for part in _rigid_parts(model)]
 
