@@ -10,17 +10,34 @@ from splatlab.files import resource_dir
 from splatlab.ops import kernel
 from splatlab.ops.compiler import compile_cubin
 from splatlab.ops.signature import SIGNATURE, without_comments
+from tests.ops.occupancy import LIMITS, Usage, usage_of
 
+FEWEST_WARPS = 8  # two for each scheduler, so that one can run while the other waits
+KNOWN_SHORTFALLS = {("splat_update", "sm_75"): 4}  # 23 KB of shared memory for 64 threads
 SOURCES = [*sorted(resource_dir("csrc").glob("*.cu")), Path(__file__).with_name("probes.cu")]
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_89", "sm_90", "sm_120"])
+@pytest.mark.parametrize("arch", LIMITS)
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
-def test_every_source_compiles(source, arch):
+def test_every_source_compiles_and_fills_a_multiprocessor(source, arch):
     cubin = compile_cubin(source, arch)
     names = [match["name"] for match in SIGNATURE.finditer(without_comments(source.read_text()))]
     assert cubin.startswith(b"\x7fELF")
     assert names and all(f".text.{name}\0".encode() in cubin for name in names)
+    for name in names:
+        usage = usage_of(cubin, name)
+        fewest = KNOWN_SHORTFALLS.get((name, arch), FEWEST_WARPS)
+        assert usage.resident_warps(LIMITS[arch]) >= fewest, (name, usage)
+
+
+def test_occupancy_is_limited_by_shared_memory_or_registers():
+    usage = usage_of(compile_cubin("frame_scores.cu", "sm_120"), "frame_scores")
+    assert (
+        usage.shared == usage_of(compile_cubin("frame_scores.cu", "sm_75"), "frame_scores").shared
+    )
+    assert Usage(64, 32, 23_000).resident_warps(LIMITS["sm_75"]) == 4
+    assert Usage(256, 128, 0).resident_warps(LIMITS["sm_86"]) == 16
+    assert Usage(256, 32, 0).resident_warps(LIMITS["sm_86"]) == 48
 
 
 @pytest.fixture
