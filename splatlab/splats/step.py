@@ -148,11 +148,14 @@ class TiledStep:
 
 
 def _target(view: View, tile: Tile, pixels: Pixels, background: Color, views: int) -> Target:
+    pixel_weight, window_weight, depth_weight = (1 / (max(n, 1) * views) for n in view.counts)
     return Target(
         Photo(pixels.rgb, pixels.alpha, pixels.mask, background),
         pixels.depth,
         tile.own.relative_to(tile.box),
-        *(1 / (max(count, 1) * views) for count in view.counts),
+        pixel_weight,
+        window_weight,
+        depth_weight,
         photo_id=view.photo_id,
         camera=tile.camera,
         is_tile=len(view.tiles) > 1,
