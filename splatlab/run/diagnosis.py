@@ -1,8 +1,10 @@
 """What the end of a run should tell: photos that fit badly, and a wide gap to the held-out ones."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ _LEAST_EPOCHS = 5  # a shorter run fits nothing well, and rendering every photo 
 _OUTLIER_DB, _OUTLIER_DEVIATIONS = 4.0, 3.0  # below the median; an outlier exceeds both
 _WIDE_GAP_DB = 4.0
 _GOOD_DB = 30.0  # a photo that scores this needs no remedy, however well the others fit
+_VARYING_STOPS = 0.05
 _MOST_EXAMINED = 5
 _BLURRED_DETAIL = 0.5  # of the render's, in squared differences between neighbouring pixels
 _LOCAL_AREA, _LOCAL_ERROR = 0.15, 0.8  # this share of a photo holds that share of its error
@@ -103,19 +106,39 @@ def _gap(module: SplatModule, train_psnr: float, held_out: Report) -> str | None
         return None
     if "psnr" + CORRECTED not in scores:
         scores = scores | score_views(module, color_corrected=True, pose_fitted=False).mean
-    if is_near(fitted := scores["psnr" + CORRECTED]):
-        cause = (
-            "The photos probably differ in exposure, which cannot be known for a held-out one: "
-            f"psnr{CORRECTED} is {fitted:.1f} dB."
+    corrected_psnr, stops = cast(float, scores["psnr" + CORRECTED]), _exposure_spread(module)
+    colors = f"psnr{CORRECTED} is {corrected_psnr:.1f} dB."
+    causes = []
+    # A colour fit also hides fog, so only the learnt exposures can tell the two apart.
+    if stops is not None and stops >= _VARYING_STOPS:
+        causes.append(
+            f"The photos' exposure varies by ±{stops:.2f} stops, and cannot be known for a "
+            f"held-out one: {colors}"
         )
-    elif is_near(fitted := scores.get(key := f"psnr{FITTED}{CORRECTED}")):
-        cause = f"The held-out photos' poses are probably off: {key} is {fitted:.1f} dB."
-    else:
-        cause = (
-            "The photos probably overlap too little for this many splats, so new views will show "
-            "floaters. Add photos, or lower strategy.max_gaussians."
+    elif stops is None and is_near(corrected_psnr):
+        causes.append(
+            f"Either the photos differ in exposure, or floaters fog new views: {colors} Try "
+            "model.exposure=true."
         )
-    return f"Training photos score {train_psnr:.1f} dB, and held-out ones only {psnr:.1f}. {cause}"
+    if not (causes and is_near(corrected_psnr)):
+        fitted = scores.get(key := f"psnr{FITTED}{CORRECTED}")
+        if is_near(fitted) and not is_near(corrected_psnr):
+            causes.append(f"The held-out photos' poses are probably off: {key} is {fitted:.1f} dB.")
+        else:
+            causes.append(
+                "The photos probably overlap too little for this many splats, so new views will "
+                "show floaters. Add photos, or lower strategy.max_gaussians."
+            )
+    gap = f"Training photos score {train_psnr:.1f} dB, and held-out ones only {psnr:.1f}."
+    return " ".join([gap, *causes])
+
+
+def _exposure_spread(module: SplatModule) -> float | None:
+    """The standard deviation of the learnt gains in stops, if the run learns any."""
+    response = module.model.response
+    if response is None or not len(response.exposures):
+        return None
+    return float(response.exposures[:, :3].std(0, correction=0).mean()) / math.log(2)
 
 
 def _unmasked(image: Tensor, mask: Tensor | None) -> Tensor:

@@ -43,7 +43,7 @@ def noisy(render):
 
 @pytest.fixture(scope="module")
 def module():
-    module = SplatModule.from_config(compose(SMALL), torch.device("cpu"))
+    module = SplatModule.from_config(compose([*SMALL, "model.exposure=true"]), torch.device("cpu"))
     params = module.model.state.params
     params.log_scales.sub_(0.7)  # detail, without which no flaw of pose or focus would show
     params.logit_opacities.fill_(2)
@@ -85,7 +85,7 @@ def test_a_short_run_is_not_judged(findings):
 
 @pytest.mark.parametrize(
     ("flaw", "cause"),
-    [(darker, "exposure"), (turned, "pose is"), (blurred, "blurred"), (occluded, "moved")],
+    [(darker, "exposure or white"), (turned, "pose is"), (blurred, "blurred"), (occluded, "moved")],
 )
 def test_a_photo_that_fits_badly_is_named_with_its_cause(module, findings, flaw, cause):
     (finding,) = findings({3: flaw})
@@ -93,7 +93,18 @@ def test_a_photo_that_fits_badly_is_named_with_its_cause(module, findings, flaw,
     assert module.model.scene.photos[3].name in line and cause in line
 
 
-@pytest.mark.parametrize(("flaw", "cause"), [(darker, "exposure"), (noisy, "overlap too little")])
-def test_a_wide_gap_is_told_with_its_cause(findings, flaw, cause):
+@pytest.mark.parametrize(
+    ("flaw", "stops", "causes"),
+    [
+        (darker, 0.3, {"exposure"}),
+        (darker, 0, {"overlap"}),  # as fog would look
+        (noisy, 0, {"overlap"}),
+        (noisy, 0.3, {"exposure", "overlap"}),
+    ],
+)
+def test_a_wide_gap_is_told_with_its_cause(module, findings, monkeypatch, flaw, stops, causes):
+    gains = stops * np.log(2) * torch.tensor([[-1.0] * 4, [1.0] * 4])
+    monkeypatch.setattr(type(module.model.response), "exposures", gains)
     (finding,) = findings({0: flaw})
-    assert "held-out ones only" in finding and cause in finding
+    assert "held-out ones only" in finding and ("±0.30 stops" in finding) == bool(stops)
+    assert {word for word in ("exposure", "overlap") if word in finding} == causes
