@@ -155,29 +155,32 @@ def _slice(
     return _Sliced(corrected, affine_maps)
 
 
-class _Sliced(MutableMapping[str, Tensor], dict):
+_dict: Any = dict  # mypy cannot reconcile dict's signatures with MutableMapping's
+
+
+class _Sliced(MutableMapping[str, Tensor], _dict):
     """A real dict, as the peers return, that computes the maps only when they are read.
 
     `MutableMapping` comes first, so that `get`, `items`, `pop` and the rest use `__getitem__`.
     """
 
     def __init__(self, rgb: Tensor, affine_maps: Callable[[], Tensor]) -> None:
-        dict.__init__(self, rgb=rgb, rgb_affine_mats=affine_maps)
+        _dict.__init__(self, rgb=rgb, rgb_affine_mats=affine_maps)
         self._affine_maps = affine_maps
 
     def __getitem__(self, key: str) -> Tensor:
-        if dict.__getitem__(self, key) is self._affine_maps:
+        if _dict.__getitem__(self, key) is self._affine_maps:
             self[key] = self._affine_maps()
-        return dict.__getitem__(self, key)
+        return _dict.__getitem__(self, key)
 
     def __iter__(self) -> Iterator[str]:
-        return dict.__iter__(self)  # once this is overridden, `dict(x)` and `**x` use it too
+        return _dict.__iter__(self)  # once this is overridden, `dict(x)` and `**x` use it too
 
     def __reduce__(self) -> tuple:
         return dict, (dict(self),)
 
-    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
-    __len__, __contains__ = dict.__len__, dict.__contains__
+    __setitem__, __delitem__ = _dict.__setitem__, _dict.__delitem__
+    __len__, __contains__ = _dict.__len__, _dict.__contains__
 
 
 def _two_nodes_an_axis(grids: Tensor) -> Tensor:
