@@ -1,4 +1,4 @@
-// What the bilateral-grid kernels share. splatlab/ops/bilagrid/twins.py defines the mathematics.
+// What the bilateral-grid kernels share. splatlab/ops/bilagrid/reference.py defines the maths.
 #pragma once
 
 constexpr unsigned ALL_LANES = 0xffffffffu;

@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(256) variation_backward(
     }
 }
 
-// Block 12 g + c steps channel c of grid first + g; see `adam_step` among the twins. Here the k
+// Block 12 g + c steps channel c of grid first + g; see `adam_step` in reference.py. Here the k
 // include the weight of total variation. gradient [G, 12, L, H, W] is overwritten, and the
 // weighted variation is added to total. With one grid, old_drift may be drift itself.
 extern "C" __global__ void __launch_bounds__(1024) adam_step(

@@ -1,4 +1,4 @@
-// Front-to-back alpha blending, forward and backward. Twin: ops/blend.py.
+// Front-to-back alpha blending, forward and backward. Reference: ops/blend.py.
 //
 // A block takes a bin, and each of its warps a patch of it, on its own: the warp tests 32 of the
 // bin's splats at a time against its patch and blends only those that reach it. A lane holds PIXELS

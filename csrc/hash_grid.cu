@@ -1,6 +1,6 @@
 // The multiresolution hash encoding of Instant NGP, with two features a level.
 //
-// blockIdx.y is the level. Blocks start in order, so the whole card works on one or two levels at a
+// blockIdx.y is the level. Blocks start in order, so the whole GPU works on one or two levels at a
 // time and their tables stay in L2. Features are [2 * levels, points], which coalesces their access.
 #include <cuda_fp16.h>
 

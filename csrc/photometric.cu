@@ -1,4 +1,4 @@
-// L1 + SSIM of a rendering against a uint8 photo, with the gradient. Twin: ops/photometric.py.
+// L1 + SSIM of a rendering against a uint8 photo, with the gradient. Reference: ops/photometric.py.
 //
 // A block takes 32x32 pixels, and a thread four of them in a column. `photometric_windows` finds
 // each window's SSIM and its slopes in the window's three sums; `photometric_pixels` blurs the

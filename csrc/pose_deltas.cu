@@ -1,5 +1,5 @@
 // Refined camera poses, and the Adam step on their deltas. splatlab/ops/pose_deltas.py has the
-// twins that define both.
+// references that define both.
 
 #ifndef CAPACITY
 #define CAPACITY 16

@@ -1,4 +1,4 @@
-// View-dependent colour from spherical harmonics, forward and backward. Twin: geometry/sh.py.
+// View-dependent colour from spherical harmonics, forward and backward. Reference: geometry/sh.py.
 #pragma once
 #include "splat.cuh"
 

@@ -1,4 +1,4 @@
-// One splat's activations and EWA projection, forward and backward. Twin: ops/projection.py.
+// One splat's activations and EWA projection, forward and backward. Reference: ops/projection.py.
 #pragma once
 #include "screen.cuh"
 

@@ -1,6 +1,6 @@
 // From screen gradients to updated splats in one pass: projection and SH backward, the pose
 // gradient, densification statistics, regularisers, Adam and MCMC noise. No parameter's gradient
-// reaches global memory. Twin: the stock backend, splats/stock.py.
+// reaches global memory. Reference: the stock backend, splats/stock.py.
 #include "shading.cuh"
 #include "warp.cuh"
 

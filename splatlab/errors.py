@@ -25,10 +25,10 @@ def require(condition: bool, message: str) -> None:
 
 
 def require_within(config: object, prefix: str, **bounds: tuple[float, float]) -> None:
-    """Each named field is None, or finite and within (least, most); of a list, each item."""
-    for name, (least, most) in bounds.items():
+    """Each named field is None, or finite and within (low, high); of a list, each item."""
+    for name, (low, high) in bounds.items():
         given = getattr(config, name)
         for value in given if isinstance(given, list) else [given]:
-            rule = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
-            fits = value is None or (least <= value <= most and math.isfinite(value))
+            rule = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+            fits = value is None or (low <= value <= high and math.isfinite(value))
             require(fits, f"{prefix}.{name} must be {rule}, not {value}.")

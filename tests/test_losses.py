@@ -14,7 +14,7 @@ from tests.splats.cases import assert_near
     ("width", "height", "own"),
     [(11, 11, None), (64, 32, None), (77, 45, Box(10, 0, 67, 35)), (33, 70, Box(0, 10, 33, 70))],
 )
-def test_the_cuda_loss_equals_its_twin(kernel_device, width, height, own, extras):
+def test_the_cuda_loss_equals_its_reference(kernel_device, width, height, own, extras):
     camera = cases.random_camera(width, height)
     pixels = cases.random_pixels(camera, extras)
     layers = torch.rand(height, width, 4, generator=torch.Generator().manual_seed(1))

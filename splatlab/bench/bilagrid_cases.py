@@ -20,7 +20,7 @@ from splatlab.bench.case import Case, Setting, backward
 from splatlab.bench.results import PEER
 from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
-from splatlab.ops.bilagrid import twins
+from splatlab.ops.bilagrid import reference
 
 _Shape = tuple[int, int, int]  # a grid's width, height and levels
 
@@ -54,7 +54,7 @@ def slice_cases(setting: Setting) -> Iterator[Case]:
         if peer:
             variants[PEER] = partial(_slice, peer, _module(peer, grid))
             variants[f"{PEER} direct"] = partial(_slice_directly, _module(peer, grid))
-        variants["torch"] = partial(_slice_twin, grid)
+        variants["torch"] = partial(_slice_reference, grid)
         source = photo if content == "photo" else None
         yield Case(
             "slice_random" if random_xy else "slice_regular",
@@ -71,7 +71,7 @@ def total_variation_cases(setting: Setting) -> Iterator[Case]:
         losses["cuda"] = bilagrid.total_variation_loss
     if peer := _peer(setting):
         losses[PEER] = peer.total_variation_loss
-    losses["torch"] = twins.total_variation
+    losses["torch"] = reference.total_variation
     counts = setting.sizes(gpu=(250, 600, 2000), cpu=(10, 25, 80))
     for shape, count in itertools.product(_GRIDS, counts):
         yield Case(
@@ -94,11 +94,11 @@ def _slice_directly(module: nn.Module, pixels: _Pixels) -> tuple[Tensor, ...]:
     return backward(corrected, pixels.cotangent[None], *module.parameters(), pixels.rgb)
 
 
-def _slice_twin(grid: Tensor, pixels: _Pixels) -> tuple[Tensor, ...]:
+def _slice_reference(grid: Tensor, pixels: _Pixels) -> tuple[Tensor, ...]:
     rgb, xy, index, cotangent = pixels
     if xy is None:
-        xy = twins.lattice(rgb, twins.Window(rgb.shape[2], rgb.shape[1]))
-    return backward(twins.slice_grids(grid, rgb, index, xy), cotangent, grid, rgb)
+        xy = reference.lattice(rgb, reference.Window(rgb.shape[2], rgb.shape[1]))
+    return backward(reference.slice_grids(grid, rgb, index, xy), cotangent, grid, rgb)
 
 
 def _variation(loss: Callable[[Tensor], Tensor], grids: Tensor, one: Tensor) -> tuple[Tensor, ...]:

@@ -58,8 +58,11 @@ def run(
     fixed = [
         "recipe=reference",
         f"trainer.max_steps={_WINDOW * (1 + -(-steps // _WINDOW))}",
-        *("strategy.refine_stop=0", "model.sh_degree_every=0"),
-        *("trainer.save=false", "trainer.val_check_interval=0", "logger.mode=offline"),
+        "strategy.refine_stop=0",
+        "model.sh_degree_every=0",
+        "trainer.save=false",
+        "trainer.val_check_interval=0",
+        "logger.mode=offline",
     ]
     configs = [compose([*fixed, *overrides, *variant]) for variant in variants]
     require(

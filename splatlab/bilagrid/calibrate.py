@@ -1,4 +1,4 @@
-"""`splatlab calibrate`: finds this card's best launch shapes for the bilateral grid."""
+"""`splatlab calibrate`: finds this GPU's best launch shapes for the bilateral grid."""
 
 import statistics
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, launch
 from splatlab.ops.bilagrid.launch import BlockShape, Calibrated, GridShape, Launch, Problem
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid.reference import Window
 
 IMAGE_SIZES = [(400, 300), (600, 600), (1440, 1080), (2560, 1700), (4000, 3000)]
 GRID_SHAPES = [(8, 16, 16), (4, 8, 8)]
@@ -28,7 +28,7 @@ def run() -> int:
 
 def calibrate(device: torch.device, milliseconds: Callable[[Callable[[], None]], float]) -> None:
     """Time every case with `milliseconds`, print a table, and store the best shapes."""
-    print(f"{launch.card_name(device)}: forward + backward; shapes are warps×chunks")
+    print(f"{launch.gpu_name(device)}: forward + backward; shapes are warps×chunks")
     print(f"{'image':>10}{'grid':>9}{'default ms':>17}{'best ms':>17}{'shapes':>13}{'ratio':>7}")
     cases = []
     for (width, height), grid in product(IMAGE_SIZES, GRID_SHAPES):

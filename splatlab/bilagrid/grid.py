@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from splatlab.ops.bilagrid import library, twins
+from splatlab.ops.bilagrid import library, reference
 from splatlab.ops.bilagrid.library import BilagridError
 
 
@@ -22,7 +22,7 @@ class BilateralGrid(nn.Module):
                 f"{grid_X}×{grid_Y}×{grid_W}."
             )
         self.grid_width, self.grid_height, self.grid_guidance = grid_X, grid_Y, grid_W
-        self.grids = nn.Parameter(twins.identity_grids(num, grid_W, grid_Y, grid_X))
+        self.grids = nn.Parameter(reference.identity_grids(num, grid_W, grid_Y, grid_X))
         self.rgb2gray_weight: Tensor
         self.register_buffer("rgb2gray_weight", torch.tensor([[0.299, 0.587, 0.114]]))
 
@@ -146,8 +146,8 @@ def _slice(
         xy = _reshape(_cast(xy, dtype).expand(*pixels, 2), (*images, 2))
 
     def affine_maps() -> Tensor:
-        at = twins.lattice(rgb, twins.Window(width, height), offsets) if xy is None else xy
-        return twins.affine_maps(grids, rgb, index, at).reshape(*pixels, 3, 4)
+        at = reference.lattice(rgb, reference.Window(width, height), offsets) if xy is None else xy
+        return reference.affine_maps(grids, rgb, index, at).reshape(*pixels, 3, 4)
 
     corrected = _reshape(library.slice_grids(grids, rgb, index, xy, offsets, width, height), shape)
     if torch.compiler.is_compiling():  # which drops the maps if nothing reads them

@@ -77,7 +77,7 @@ class TrainerConfig:
     accelerator: Accelerator = Accelerator.auto
     devices: int = 1  # on each node; they share a photo's tiles
     num_nodes: int = 1
-    share_gpu: bool = False  # a node's ranks all use one card, through gloo: for testing
+    share_gpu: bool = False  # a node's ranks all use one GPU, through gloo: for testing
     val_check_interval: int = field(default=5000, metadata=STEPS)
     # The host waits for the device this often, and no more.
     log_every: int = field(default=100, metadata=STEPS)

@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box, Poses
-from splatlab.ops.bilagrid.twins import Window, lattice
+from splatlab.ops.bilagrid.reference import Window, lattice
 
 Pullback = Callable[[Tensor], Tensor]
 

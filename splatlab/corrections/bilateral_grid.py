@@ -10,8 +10,8 @@ from torch import Tensor
 
 from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
 from splatlab.errors import SplatlabError
-from splatlab.ops.bilagrid import cuda, twins
-from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
+from splatlab.ops.bilagrid import cuda, reference
+from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
 from splatlab.settings import FIXED, SPLATS, STEPS
 
 _BETA1, _BETA2 = 0.9, 0.999
@@ -54,7 +54,7 @@ class GridCorrection(Correction):
         use_cuda: bool,
     ) -> None:
         self.config = config
-        grids = twins.identity_grids(num_photos, config.levels, config.height, config.width)
+        grids = reference.identity_grids(num_photos, config.levels, config.height, config.width)
         grids = grids.to(device, dtype)
         self._state = AdamState(
             grids,
@@ -64,7 +64,7 @@ class GridCorrection(Correction):
             drift=torch.zeros_like(grids[0]),
         )
         self._slice = _slice_cuda if use_cuda else _slice_torch
-        self._adam_step = cuda.adam_step if use_cuda else twins.adam_step
+        self._adam_step = cuda.adam_step if use_cuda else reference.adam_step
         self._photo_ids: Sequence[int] = ()
         # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
         self._gradients: dict[int, Tensor] = {}
@@ -109,7 +109,7 @@ class GridCorrection(Correction):
         total = torch.zeros_like(self.grids)
         for first, gradient in self._gradients.items():
             rows = slice(first, first + len(gradient))
-            smoothing = twins.total_variation_gradient(self.grids[rows])
+            smoothing = reference.total_variation_gradient(self.grids[rows])
             total[rows] = gradient + self.config.tv_weight / len(self._gradients) * smoothing
         return total
 
@@ -168,7 +168,9 @@ def _slice_torch(
     grid, rgb = grid.detach().requires_grad_(), rgb.detach().requires_grad_()
     index = torch.zeros(1, dtype=torch.long, device=rgb.device)
     with torch.enable_grad():
-        corrected = twins.slice_grids(grid, rgb[None], index, twins.lattice(rgb[None], window))[0]
+        corrected = reference.slice_grids(
+            grid, rgb[None], index, reference.lattice(rgb[None], window)
+        )[0]
 
     def pullback(d_corrected: Tensor) -> Tensor:
         d_own, d_rgb = torch.autograd.grad(corrected, (grid, rgb), d_corrected)

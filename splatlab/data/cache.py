@@ -57,7 +57,11 @@ class PhotoCache:
             log.info(
                 "The photos take %.1f GiB and data.cache_gib allows %.1f: %d stay in RAM, %d go to "
                 "the disk cache, and %d are decoded at each use.",
-                *(totals[-1] / GIB, budget / GIB, in_ram, on_disk, len(others) - on_disk),
+                totals[-1] / GIB,
+                budget / GIB,
+                in_ram,
+                on_disk,
+                len(others) - on_disk,
             )
 
     def __len__(self) -> int:

@@ -65,9 +65,9 @@ def _check_repeats(train: Sequence[Photo], test: Sequence[Photo], inspect: Inspe
 
     trained = {mark: photo.shot for photo in train for mark in marks(photo)}
     repeats = [
-        f"{photo.shot} = {twins[0]}"
+        f"{photo.shot} = {repeated[0]}"
         for photo in test
-        if (twins := [trained[mark] for mark in marks(photo) if mark in trained])
+        if (repeated := [trained[mark] for mark in marks(photo) if mark in trained])
     ]
     if repeats:
         log.warning(

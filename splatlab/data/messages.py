@@ -7,6 +7,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listing(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
-    rest = f"{separator}and {len(items) - most:,} more" if len(items) > most else ""
-    return separator.join(items[:most]) + rest
+def listing(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+    rest = f"{separator}and {len(items) - limit:,} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + rest

@@ -1,4 +1,4 @@
-"""The three NerfAcc ops that need CUDA, each beside the twin that stands in for it on a CPU."""
+"""The three NerfAcc ops that need CUDA, each beside its torch reference for a CPU."""
 
 import math
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Each CUDA op beside the torch twin that defines it."""
+"""Each CUDA op beside the torch reference that defines it."""

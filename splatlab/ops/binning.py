@@ -1,7 +1,7 @@
 """Our binning: for each 16×16 bin of a tile, the splats that reach it, from front to back.
 
 Unlike gsplat's it tests a splat's ellipse and not its bounding box, sorts each bin on its own,
-and waits for the GPU once for a group of tiles. Its twin is the binning in `blend.py`.
+and waits for the GPU once for a group of tiles. Its reference is the binning in `blend.py`.
 """
 
 from collections.abc import Callable, Sequence

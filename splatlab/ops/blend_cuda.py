@@ -1,4 +1,4 @@
-"""Our CUDA blending, over our binning. Its twin is `blend.py`."""
+"""Our CUDA blending, over our binning. Its reference is `blend.py`."""
 
 from functools import cache
 

@@ -40,7 +40,7 @@ def composite(rendering: Rendering, photo: Photo) -> tuple[Tensor, Tensor]:
 def pixel_terms(
     rendering: Rendering, photo: Photo, l1_weight: float, ssim_weight: float
 ) -> tuple[Tensor, Tensor]:
-    """The torch twin: weighted L1 of each pixel, and 1 − SSIM of the window around it, `[H, W]`."""
+    """The reference: weighted L1 of each pixel, and 1 − SSIM of the window around it, `[H, W]`."""
     rendered, wanted = composite(rendering, photo)
     l1 = (rendered - wanted).abs().mean(-1)
     dissimilarity = 1 - ssim_map(rendered, wanted)

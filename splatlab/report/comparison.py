@@ -126,8 +126,8 @@ class Report:
         return last if last.is_average or len(self.comparisons) == 1 else None
 
     @property
-    def cards(self) -> list[str]:
-        return _cards(self.runs)
+    def gpus(self) -> list[str]:
+        return _gpus(self.runs)
 
     @property
     def protocols(self) -> str:
@@ -141,8 +141,8 @@ class Report:
     @property
     def origin(self) -> str:
         done = sum(run.status == "done" for run in self.runs)
-        cards, code = ", ".join(_cards(self.runs)), ", ".join(_code_versions(self.runs))
-        parts = (f"{done} of {len(self.runs)} runs finished", cards and f"on {cards}")
+        gpus, code = ", ".join(_gpus(self.runs)), ", ".join(_code_versions(self.runs))
+        parts = (f"{done} of {len(self.runs)} runs finished", gpus and f"on {gpus}")
         sentences = [" ".join(filter(None, parts)) + (f", with {code}." if code else ".")]
         sentences.append(self.protocols)
         for typed, count in Counter(run.rescored_by for run in self.runs).items():
@@ -157,8 +157,8 @@ def _baseline(variants: Sequence[Variant], wanted: str | None) -> Variant | None
 
 
 def _unlike_runs(runs: Sequence[Run], scenes: Sequence[Sequence[Variant]]) -> Iterator[str]:
-    if len(cards := _cards(runs)) > 1:
-        yield f"The runs differ in card ({', '.join(cards)}): times do not compare."
+    if len(gpus := _gpus(runs)) > 1:
+        yield f"The runs differ in GPU ({', '.join(gpus)}): times do not compare."
     if len(versions := _code_versions(runs)) > 1:
         yield f"The runs differ in commit or in code ({', '.join(versions)})."
     for variant in (variant for scene in scenes for variant in scene):
@@ -196,7 +196,7 @@ def _protocols(runs: Sequence[Run]) -> list[str]:
     return sorted({run.protocol for run in runs if run.status == "done"})
 
 
-def _cards(runs: Sequence[Run]) -> list[str]:
+def _gpus(runs: Sequence[Run]) -> list[str]:
     records = (record for run in runs for record in (*run.starts, run.metrics))
     return sorted({record["device"] for record in records if record.get("device")})
 

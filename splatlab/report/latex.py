@@ -30,9 +30,9 @@ def latex_text(report: Report) -> str:
 def _method(report: Report) -> str:
     seeds = sorted({v.seeds for each in report.comparisons for v in each.variants} - {0})
     means = f"Means over {' to '.join(map(str, seeds[:: len(seeds) - 1 or 1]))} seeds."
-    cards = f"Measured on {', '.join(report.cards)}."
+    gpus = f"Measured on {', '.join(report.gpus)}."
     return " ".join(
-        [report.protocols, *[means] * (max(seeds, default=0) > 1), *[cards] * bool(report.cards)]
+        [report.protocols, *[means] * (max(seeds, default=0) > 1), *[gpus] * bool(report.gpus)]
     )
 
 

@@ -21,7 +21,7 @@ from splatlab.files import writing
 from splatlab.geometry.alignment import IDENTITY, Similarity
 from splatlab.geometry.camera import Camera
 from splatlab.sfm.gps import GEOREFERENCE, Sites, find_sites, georeference, write_georeference
-from splatlab.sfm.job import GOOD_SHARE, LOG, Group, Job, Solution, solve
+from splatlab.sfm.job import GOOD_SHARE, LOG, CameraGroup, Job, Solution, solve
 from splatlab.sfm.scratch import scratch_in
 from splatlab.sfm.sources import FEWEST_PHOTOS, checked_sources, stage_sources
 from splatlab.sfm.staging import (
@@ -95,9 +95,11 @@ def sfm(sources: Sequence[Path], out: Path, options: SfmOptions) -> None:
 def _job(
     photos: Sequence[Staged], sites: Sites | None, staging: Staging, options: SfmOptions
 ) -> Job:
-    groups: dict[Hashable, Group] = {}
+    groups: dict[Hashable, CameraGroup] = {}
     for index, photo in enumerate(photos):
-        group = Group([], staging.copy_size(photo), photo.lens, photo.tags.focal, photo.original)
+        group = CameraGroup(
+            [], staging.copy_size(photo), photo.lens, photo.tags.focal, photo.original
+        )
         groups.setdefault((photo.camera, photo.size, photo.lens), group).ids.append(index)
     names = [copy_name(index) for index in range(len(photos))]
     facts = {

@@ -23,7 +23,7 @@ JOB, SOLUTION, LOG = "job.pickle", "solution.pickle", "colmap.log"
 GOOD_SHARE = 0.8
 
 
-class Group(NamedTuple):
+class CameraGroup(NamedTuple):
     """Photos that share their intrinsics."""
 
     ids: list[int]
@@ -36,7 +36,7 @@ class Group(NamedTuple):
 class Job(NamedTuple):
     copies: Path
     names: list[str]  # of the copies, by photo id
-    groups: list[Group]
+    groups: list[CameraGroup]
     sites: np.ndarray | None  # [P, 3] by GPS, in metres; NaN without a tag
     all_pairs: bool
     mappers: tuple[str, ...]  # each is tried until one registers a good share of the photos

@@ -17,7 +17,7 @@ import pycolmap
 from scipy.sparse import csr_array
 
 from splatlab.sfm.features import Features, find_features, match_features
-from splatlab.sfm.job import GOOD_SHARE, JOB, SOLUTION, Group, Job, Placed, Solution
+from splatlab.sfm.job import GOOD_SHARE, JOB, SOLUTION, CameraGroup, Job, Placed, Solution
 from splatlab.sfm.pairs import likely_pairs
 from splatlab.sfm.rigidity import rigid_groups
 from splatlab.sfm.staging import PANORAMA, mask_of
@@ -76,7 +76,7 @@ def _add_photos(job: Job, database: pycolmap.Database) -> dict[int, pycolmap.Cam
     return cameras
 
 
-def _first_guess(group: Group) -> pycolmap.Camera:
+def _first_guess(group: CameraGroup) -> pycolmap.Camera:
     focal = group.focal
     if focal is None and group.original is not None:
         try:

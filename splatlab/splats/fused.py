@@ -1,4 +1,4 @@
-"""The fused backend: one kernel projects, and one differentiates and steps. Twin: `stock.py`."""
+"""The fused backend: one kernel projects, one differentiates and steps. Reference: `stock.py`."""
 
 import math
 import struct

@@ -1,4 +1,4 @@
-"""gsplat's CUDA ops, behind the signatures of their torch twins."""
+"""gsplat's CUDA ops, behind the signatures of their torch references."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -37,9 +37,14 @@ def project(
     from gsplat import fully_fused_projection
 
     *indices, radii, centers, depths, conics, compensations = fully_fused_projection(
-        *(means, None, quats, scales, world_to_cam[None]),
+        means,
+        None,
+        quats,
+        scales,
+        world_to_cam[None],
         _intrinsics(camera.fx, camera.fy, camera.cx, camera.cy, means.device),
-        *(camera.width, camera.height),
+        camera.width,
+        camera.height,
         eps2d=screen.DILATION,
         near_plane=screen.NEAR_PLANE,
         packed=packed,
@@ -81,7 +86,12 @@ def pack(splats: Tensor, box: Box, with_depth: bool) -> PackedTile:
     columns, rows = bin_counts(box)
     images = splats.new_zeros(len(splats), dtype=torch.int64)
     _, keys, order = gsplat.isect_tiles(
-        *(means, splats[:, screen.RADII].int(), splats[:, screen.DEPTH], BIN, columns, rows),
+        means,
+        splats[:, screen.RADII].int(),
+        splats[:, screen.DEPTH],
+        BIN,
+        columns,
+        rows,
         packed=True,
         n_images=1,
         image_ids=images,
@@ -121,8 +131,11 @@ class PackedBlend:
             d_image = torch.cat([d_image, d_depth[..., None]], -1)
         grads = load_gsplat().rasterize_to_pixels_3dgs_bwd(
             *self._inputs,
-            *(self._alpha, self._last),
-            *(d_image.contiguous()[None], grad.alpha.contiguous().view_as(self._alpha), absgrad),
+            self._alpha,
+            self._last,
+            d_image.contiguous()[None],
+            grad.alpha.contiguous().view_as(self._alpha),
+            absgrad,
         )
         return PackedGrads(*grads)
 

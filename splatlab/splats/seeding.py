@@ -138,13 +138,13 @@ def _depth_maps(
     return maps, maps.depths.new_tensor([median for _, median in depths.values()])
 
 
-def _thinned(seeds: Seeds, most: int, generator: torch.Generator) -> Seeds:
+def _thinned(seeds: Seeds, limit: int, generator: torch.Generator) -> Seeds:
     count = len(seeds.points)
-    if count <= most:
+    if count <= limit:
         return seeds
-    rows = torch.randperm(count, generator=generator, device=seeds.points.device)[:most]
+    rows = torch.randperm(count, generator=generator, device=seeds.points.device)[:limit]
     kept = seeds.select(rows.sort().values)
-    return kept._replace(spacings=kept.spacings * math.sqrt(count / max(most, 1)))
+    return kept._replace(spacings=kept.spacings * math.sqrt(count / max(limit, 1)))
 
 
 def _as_seeds(points: np.ndarray, colors: np.ndarray, scale: float) -> Seeds:

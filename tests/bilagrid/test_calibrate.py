@@ -8,7 +8,7 @@ from splatlab.bilagrid import calibrate
 from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import launch
 from splatlab.ops.bilagrid.launch import BlockShape, Calibrated, Problem
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid.reference import Window
 
 GRID = (8, 3, 3)
 PROBLEM = Problem(GRID, 1, 40, 150, Window(150, 40))

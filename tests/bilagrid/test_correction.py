@@ -5,7 +5,7 @@ from splatlab.corrections.base import Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection, GridUpdate
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box
-from splatlab.ops.bilagrid.twins import identity_grids, total_variation
+from splatlab.ops.bilagrid.reference import identity_grids, total_variation
 from tests.ops.bilagrid.reference import assert_near, random_rgb, reference_slice, regular_xy
 
 SIZE = (23, 14)
@@ -68,18 +68,18 @@ def test_tiles_add_up_to_autograd_on_whole_photos(update):
 
 @each_update
 def test_kernels_follow_the_torch_path(kernel_device, update):
-    ours, twin = make(update, kernel_device, torch.float32, use_cuda=True), make(update)
-    start = twin.grids.clone()
+    ours, reference = make(update, kernel_device, torch.float32, use_cuda=True), make(update)
+    start = reference.grids.clone()
     for step, ids in enumerate([[1], [2, 0, 2], [1], [3, 1]]):
         results, inputs = [], batch(len(ids))
-        for correction in (ours, twin):
+        for correction in (ours, reference):
             skip = torch.full((1,), float(step == 2), device=correction.grids.device)
             outputs = *run_tiles(correction, ids, *inputs), correction.gradient()
             variation = end_step(correction, step, step / 4, skip, lr_scale=1.5)
             results.append([*outputs, variation])
         assert_near(*results, 1e-4)
-    assert_near(ours.state_dict().values(), twin.state_dict().values(), 1e-3)
-    assert_near([ours.grids.cpu() - start], [twin.grids - start], 1e-3)
+    assert_near(ours.state_dict().values(), reference.state_dict().values(), 1e-3)
+    assert_near([ours.grids.cpu() - start], [reference.grids - start], 1e-3)
 
 
 @each_update

@@ -16,7 +16,7 @@ from splatlab.bilagrid import (
 )
 from splatlab.errors import SplatlabError
 from splatlab.files import resource_dir
-from splatlab.ops.bilagrid import library, twins
+from splatlab.ops.bilagrid import library, reference
 from tests.ops.bilagrid.reference import (
     assert_near,
     random_rgb,
@@ -91,7 +91,7 @@ def test_affine_maps_are_computed_when_read(monkeypatch):
     grids, rgb = torch.randn(2, 12, *GRID).double(), torch.rand(6, 7, 3).double()
     result = slice(SimpleNamespace(grids=grids), None, rgb, 1)
     with monkeypatch.context() as patch:
-        patch.delattr(twins, "affine_maps")
+        patch.delattr(reference, "affine_maps")
         assert list(result) == ["rgb", "rgb_affine_mats"] and "rgb_affine_mats" in result
         assert result.get("other") is None
     expected = reference_maps(grids, rgb, torch.tensor(1), regular_xy(7, 6))
@@ -190,7 +190,7 @@ def test_axes_of_one_node(on_kernels, nodes):
 
     def expected(grids, rgb):
         corrected = reference_slice(grids, rgb, torch.tensor(1), regular_xy(7, 6))
-        return corrected + twins.total_variation(grids)
+        return corrected + reference.total_variation(grids)
 
     assert_near(
         with_gradients(found, *(x.to(on_kernels) for x in inputs)),

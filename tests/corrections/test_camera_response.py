@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from splatlab.ops import camera_response
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid.reference import Window
 from splatlab.ops.camera_response import Rates, Row
 from tests.splats.cases import assert_near
 

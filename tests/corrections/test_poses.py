@@ -69,18 +69,18 @@ def test_the_torch_path_is_autograd_and_adam():
 def test_the_kernels_match_the_torch_path(kernel_device, views):
     bases = random_poses(67)
     directions = torch.randn(67, 6, 6).double() if views > 1 else None
-    twin = PoseRefiner(bases, FAST, False, directions)
+    reference = PoseRefiner(bases, FAST, False, directions)
     ours = [None if x is None else x.to(kernel_device, torch.float32) for x in (bases, directions)]
     refiner = PoseRefiner(ours[0], FAST, True, ours[1])
-    twin.deltas.normal_(std=0.5)
-    refiner.load_state_dict(twin.state_dict())
+    reference.deltas.normal_(std=0.5)
+    refiner.load_state_dict(reference.state_dict())
     close = {"rtol": 1e-4, "atol": 1e-5, "check_device": False, "check_dtype": False}
     for step in range(5):
         ids, grads = torch.randint(67, (views,)).tolist(), random_grads(views, kernel_device)
-        torch.testing.assert_close(refiner.poses(ids), twin.poses(ids), **close)
+        torch.testing.assert_close(refiner.poses(ids), reference.poses(ids), **close)
         update(refiner, ids, grads, step / 5, torch.zeros(1, device=kernel_device))
-        update(twin, ids, Poses(*(g.cpu().double() for g in grads)), step / 5, torch.zeros(1))
-        torch.testing.assert_close(refiner.state_dict(), twin.state_dict(), **close)
+        update(reference, ids, Poses(*(g.cpu().double() for g in grads)), step / 5, torch.zeros(1))
+        torch.testing.assert_close(refiner.state_dict(), reference.state_dict(), **close)
 
 
 @pytest.fixture

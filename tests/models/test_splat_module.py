@@ -103,7 +103,7 @@ def test_an_automatic_grid_follows_the_plan():
 
 
 @pytest.mark.parametrize("strategy", ["default", "mcmc"])
-def test_a_fused_run_follows_its_stock_twin(kernel_device, strategy):
+def test_a_fused_run_follows_its_stock_reference(kernel_device, strategy):
     """From one seed, through a round of densification."""
     settings = [*CORRECTED, f"strategy={strategy}", "data.batch_size=2", "data.grid=2"]
     settings += ["strategy.refine_start=2", "strategy.refine_every=4"]

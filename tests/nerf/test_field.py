@@ -43,7 +43,7 @@ def test_without_gradients_many_points_go_in_parts():
     assert sizes == [2**15, 8]
 
 
-def test_half_precision_with_our_kernels_is_close_to_float_with_the_twin(kernel_device):
+def test_half_precision_with_our_kernels_is_close_to_float_with_the_reference(kernel_device):
     results = []
     for numerics in (PLAIN, Numerics(torch.float16, use_kernels=True)):
         torch.manual_seed(0)

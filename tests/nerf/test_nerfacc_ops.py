@@ -1,4 +1,4 @@
-"""Each twin against first principles, and on a GPU each NerfAcc op against its twin."""
+"""Each reference against first principles, and on a GPU each NerfAcc op against its reference."""
 
 import nerfacc
 import pytest
@@ -14,9 +14,9 @@ STEP = 0.02
 
 
 def cases(*implementations):
-    twin, real = implementations
+    reference, real = implementations
     on_gpu = pytest.param((real, GPU), marks=pytest.mark.gpu, id="cuda")
-    return pytest.fixture(params=[pytest.param((twin, "cpu"), id="twin"), on_gpu])
+    return pytest.fixture(params=[pytest.param((reference, "cpu"), id="reference"), on_gpu])
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,7 @@ def test_a_very_distant_camera_does_not_hang(traverse):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("cascades", "cone_angle"), [(1, 0.0), (3, 0.0), (3, 0.01)])
-def test_nerfacc_marches_as_far_through_random_grids_as_the_twin(cascades, cone_angle):
+def test_nerfacc_marches_as_far_through_random_grids_as_the_reference(cascades, cone_angle):
     grid = grid_of(cascades, GPU)
     grid.binaries = torch.rand(grid.binaries.shape, device=GPU) < 0.4
     origins = torch.randn(500, 3, device=GPU)
@@ -123,7 +123,7 @@ def test_resampling_follows_the_cdf(resample):
 
 
 @pytest.mark.gpu
-def test_nerfacc_resamples_as_the_twin_does():
+def test_nerfacc_resamples_as_the_reference_does():
     edges, cdf = F.pad(torch.rand(2, 300, 40, device=GPU) + 0.05, (1, 0)).cumsum(2)
     inputs = (edges / edges[:, -1:], cdf / cdf[:, -1:], 17, False)
     torch.testing.assert_close(ops.resample_cuda(*inputs), ops.resample_torch(*inputs))

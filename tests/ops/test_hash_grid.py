@@ -18,7 +18,7 @@ def inputs(device, points=300, plan=(5, 3, 4096, 9)):
     return positions.to(device), table.to(device), levels.to(device)
 
 
-def test_the_twin_follows_the_paper():
+def test_the_reference_follows_the_paper():
     positions, table, levels = inputs("cpu", points=6)
     assert levels[0].tolist() == [3, 0, 0]
     assert levels[-1].tolist() == [4096, len(table) - 512, 511]
@@ -38,7 +38,7 @@ def test_the_twin_follows_the_paper():
     torch.testing.assert_close(found, wanted.flatten(1))
 
 
-def assert_equals_twin(positions, table, levels, dtype):
+def assert_equals_reference(positions, table, levels, dtype):
     pull = torch.randn(len(positions), 2 * len(levels), device=table.device).to(dtype)
     pull[::7] = 0
     results = []
@@ -52,13 +52,13 @@ def assert_equals_twin(positions, table, levels, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_kernels_equal_the_twin(kernel_device, dtype):
-    assert_equals_twin(*inputs(kernel_device), dtype)
+def test_the_kernels_equal_the_reference(kernel_device, dtype):
+    assert_equals_reference(*inputs(kernel_device), dtype)
 
 
 @pytest.mark.gpu
-def test_the_kernels_equal_the_twin_at_training_size():
-    assert_equals_twin(*inputs("cuda", 100_000, (16, 16, 4096, 19)), torch.float16)
+def test_the_kernels_equal_the_reference_at_training_size():
+    assert_equals_reference(*inputs("cuda", 100_000, (16, 16, 4096, 19)), torch.float16)
 
 
 def test_no_points_and_wild_points(kernel_device):

@@ -119,7 +119,7 @@ def test_refined_poses_compare_with_unrefined_by_their_aligned_score(tmp_path):
 @pytest.mark.parametrize(
     ("results", "warning"),
     [
-        ({"device": "H100"}, "differ in card (H100, cpu)"),
+        ({"device": "H100"}, "differ in GPU (H100, cpu)"),
         ({"commit": "b" * 40}, "differ in commit"),
         ({"commit": "a" * 40 + "-dirty"}, "differ in commit"),
         ({"steps": 5}, "number of steps"),

@@ -183,7 +183,7 @@ def spawn(target, *arguments):
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_card_stay_bit_identical(tmp_path):
+def test_two_ranks_on_one_gpu_stay_bit_identical(tmp_path):
     common = ["logger=csv", "trainer.share_gpu=true", "data.grid=2", "data.demo.views=16"]
     common += ["data.demo.size=256", "trainer.max_steps=80", "trainer.nominal_steps=null"]
     common += ["model.pose_opt=true", "model.bilagrid=true", "model.sh_degree_every=5"]
@@ -209,7 +209,7 @@ def test_two_ranks_on_one_card_stay_bit_identical(tmp_path):
 
 @pytest.mark.gpu
 def test_a_step_passes_through_nccl():
-    """With one rank, which is all that one card allows."""
+    """With one rank, which is all that one GPU allows."""
     device = torch.device("cuda", torch.cuda.current_device())
     with process_group(find_rank(1, 1), device, []) as group:
         alone = TiledStep(FusedBackend(), torch_rasterizer, [PhotometricLoss(0.2)])

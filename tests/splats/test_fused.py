@@ -34,8 +34,8 @@ def step(backend, state, cameras, degree, number=1, **changes):
 
 def states(device, stored_degree=3, **options):
     gaussians = cases.random_gaussians(COUNT, stored_degree, size=0.12)
-    twin = SplatState(gaussians.map(torch.Tensor.double), torch.device("cpu"))
-    return SplatState(gaussians, device, **options), twin
+    reference = SplatState(gaussians.map(torch.Tensor.double), torch.device("cpu"))
+    return SplatState(gaussians, device, **options), reference
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def states(device, stored_degree=3, **options):
     [(3, 3, 1, False), (3, 3, 2, True), (3, 1, 1, True), (3, 0, 1, False), (2, 2, 1, False)],
 )
 def test_updates_equal_the_stock_step(kernel_device, stored, degree, views, extras):
-    state, twin = states(kernel_device, stored)
-    first = twin.state_dict()
+    state, reference = states(kernel_device, stored)
+    first = reference.state_dict()
     cameras = CAMERAS[:views]
     for number in (1, 2):
         arguments = (cameras, degree, number)
         found = step(FusedBackend(extras), state, *arguments, absgrad=extras)
-        expected = step(StockBackend(extras, packed=False), twin, *arguments, absgrad=extras)
+        expected = step(StockBackend(extras, packed=False), reference, *arguments, absgrad=extras)
         for splats, wanted in zip(found[0], expected[0], strict=True):
             for column in range(screen.COLUMNS):
                 assert_near(splats[:, column], wanted[:, column], 2e-5, f"column {column}")
@@ -59,7 +59,7 @@ def test_updates_equal_the_stock_step(kernel_device, stored, degree, views, extr
         assert_near(found[2], expected[2], 1e-5, "regularisers")
 
     saved = state.state_dict()
-    for name, wanted in twin.state_dict().items():
+    for name, wanted in reference.state_dict().items():
         if degree == 0 and "sh_rest" in name:
             assert torch.equal(saved[name], first[name].float())
         else:
@@ -68,22 +68,26 @@ def test_updates_equal_the_stock_step(kernel_device, stored, degree, views, extr
 
 @pytest.mark.parametrize("stored", [0, 1])
 def test_low_stored_degrees(kernel_device, stored):
-    state, twin = states(kernel_device, stored)
+    state, reference = states(kernel_device, stored)
     step(FusedBackend(), state, CAMERAS[:1], stored)
-    step(StockBackend(packed=False), twin, CAMERAS[:1], stored)
-    found, expected = (torch.cat([s.exp_avg.sh_dc, s.exp_avg.sh_rest], 1) for s in (state, twin))
+    step(StockBackend(packed=False), reference, CAMERAS[:1], stored)
+    found, expected = (
+        torch.cat([s.exp_avg.sh_dc, s.exp_avg.sh_rest], 1) for s in (state, reference)
+    )
     assert_near(found, expected, 1e-5)
 
 
 @pytest.mark.parametrize("degree", [0, 3])
 def test_losses_on_the_parameters_equal_the_stock_step(kernel_device, degree):
     losses = [lambda g: g.sh_rest.square().sum(), lambda g: (g.quats[:, :3] * g.means).sum()]
-    state, twin = states(kernel_device)
+    state, reference = states(kernel_device)
     *_, found = step(FusedBackend(parameter_losses=losses), state, CAMERAS[:1], degree)
     stock = StockBackend(packed=False, parameter_losses=losses)
-    *_, expected = step(stock, twin, CAMERAS[:1], degree)
+    *_, expected = step(stock, reference, CAMERAS[:1], degree)
     assert_near(found, expected, 1e-5)
-    for name, moment, wanted in zip(twin.exp_avg._fields, state.exp_avg, twin.exp_avg, strict=True):
+    for name, moment, wanted in zip(
+        reference.exp_avg._fields, state.exp_avg, reference.exp_avg, strict=True
+    ):
         assert_near(moment, wanted, 1e-3, name)
 
 

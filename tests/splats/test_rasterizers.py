@@ -32,12 +32,14 @@ def render_and_differentiate(rasterizer, splats, boxes, channels):
 def check(rasterizer, device, channels, boxes, count=300):
     splats = cases.screen_splats(cases.random_gaussians(count, size=0.1), CAMERA)
     images, grads = render_and_differentiate(rasterizer, splats.to(device), boxes, channels)
-    twin = render_and_differentiate(rasterizers.torch_rasterizer, splats.double(), boxes, channels)
-    for image, expected in zip(images, twin[0], strict=True):
+    reference = render_and_differentiate(
+        rasterizers.torch_rasterizer, splats.double(), boxes, channels
+    )
+    for image, expected in zip(images, reference[0], strict=True):
         assert_near(image, expected, 2e-5)
     for column in range(screen.COLUMNS):
         if column < screen.DEPTH or channels.depth:
-            assert_near(grads[:, column], twin[1][:, column], 5e-4, f"column {column}")
+            assert_near(grads[:, column], reference[1][:, column], 5e-4, f"column {column}")
         else:
             assert not grads[:, column].any()
 

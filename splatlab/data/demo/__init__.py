@@ -39,10 +39,10 @@ class DemoOptions:
     lens: DemoLens = DemoLens.pinhole  # of the training photos; the held-out ones stay pinhole
 
     def __post_init__(self) -> None:
-        for name, least, most in (("views", 2, 9999), ("size", 16, 8192)):
+        for name, low, high in (("views", 2, 9999), ("size", 16, 8192)):
             value = getattr(self, name)
-            if value is not None and not least <= value <= most:
-                raise SplatlabError(f"The demo's {name} must be {least} to {most}, not {value}.")
+            if value is not None and not low <= value <= high:
+                raise SplatlabError(f"The demo's {name} must be {low} to {high}, not {value}.")
         for name in ("exposure", "pose_noise"):
             value = getattr(self, name)
             if not 0 <= value < math.inf:

@@ -13,7 +13,7 @@ from splatlab.data.rays.batch import RayBatch
 from splatlab.data.rays.photos import TrainingPhotos
 from splatlab.errors import SplatlabError, require
 from splatlab.models.nerf.scaled_adam import ParameterGroup
-from splatlab.ops.bilagrid import library, twins
+from splatlab.ops.bilagrid import library, reference
 from splatlab.ops.pose_deltas import refined_cam_to_world
 
 
@@ -27,11 +27,11 @@ class RayGrids(nn.Module):
     def __init__(self, photos: TrainingPhotos, config: GridConfig, use_cuda: bool) -> None:
         super().__init__()
         self._config, self._use_cuda = config, use_cuda
-        grids = twins.identity_grids(
+        grids = reference.identity_grids(
             photos.shots[-1] + 1, config.levels, config.height, config.width
         )
         self.grids = nn.Parameter(grids)
-        self.register_buffer("identity", twins.identity_grids(1, 1, 1, 1), persistent=False)
+        self.register_buffer("identity", reference.identity_grids(1, 1, 1, 1), persistent=False)
         cuts = [photo.cut for photo in photos.photos]
         self._has_cuts = any(cuts)
         cells = [cut.cell if cut else (0, 0, 1, 1) for cut in cuts]
@@ -46,10 +46,10 @@ class RayGrids(nn.Module):
         as_image = (rgb[None, None], ids[None, None], xy[None, None])
         if self._use_cuda:
             return library.slice_grids(self.grids, *as_image, None, len(rays), 1).view(-1, 3)
-        return twins.slice_grids(self.grids, *as_image).view(-1, 3)
+        return reference.slice_grids(self.grids, *as_image).view(-1, 3)
 
     def variation(self) -> Tensor:
-        total_variation = library.total_variation if self._use_cuda else twins.total_variation
+        total_variation = library.total_variation if self._use_cuda else reference.total_variation
         return self._config.tv_weight * total_variation(self.grids)
 
     def lr(self, step: int, progress: float) -> float:

@@ -1,1 +1,1 @@
-"""Bilateral-grid ops. `twins` defines them, `cuda` launches them, `library` differentiates them."""
+"""Bilateral-grid ops. `reference` defines, `cuda` launches and `library` differentiates them."""

@@ -1,6 +1,6 @@
 """Launches the bilateral-grid kernels on contiguous float32 tensors. The caller checks shapes.
 
-Shapes and meanings are those of the twins. A pixel whose grid index is out of range, or whose
+Shapes and meanings are those of the references. A pixel whose grid index is out of range, or whose
 patch leaves the photo, comes out as NaN and adds nothing to the grids' gradient.
 """
 
@@ -10,9 +10,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from splatlab.ops.bilagrid import twins
+from splatlab.ops.bilagrid import reference
 from splatlab.ops.bilagrid.launch import Launch, Problem, plan
-from splatlab.ops.bilagrid.twins import AdamRates, AdamState, Window
+from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
 from splatlab.ops.kernel import Kernel
 
 _SCATTERED_THREADS = 128
@@ -98,13 +98,13 @@ def total_variation_backward(grids: Tensor, d_total: Tensor) -> Tensor:
 def adam_step(
     state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor, total: Tensor
 ) -> None:
-    """As the twin, but it overwrites `gradient`."""
+    """As the reference, but it overwrites `gradient`."""
     count, channels, *volume = gradient.shape
     # Blocks of different grids would read the drift while others add to it.
     old_drift = state.drift if count == 1 else state.drift.clone()
     tensors = (*state, old_drift, gradient, total, skip)
     weights = _pair_weights(rates.tv_weight / channels, *volume)
-    adam = (rates.lr, rates.log_beta1, rates.log_beta2, twins.ADAM_EPS)
+    adam = (rates.lr, rates.log_beta1, rates.log_beta2, reference.ADAM_EPS)
     threads = min(32 * math.ceil(math.prod(volume) / 32), 1024 if count == 1 else 256)
     _kernel("variation", "adam_step", RUN=4)(
         count * channels, threads, *tensors, first, state.grids.shape[0], *volume, *weights, *adam
@@ -150,7 +150,7 @@ class _Points:
         if index is None:
             index = torch.arange(images, device=rgb.device)
         if offsets is not None:
-            inside = twins.patches_inside(rgb, window, offsets)
+            inside = reference.patches_inside(rgb, window, offsets)
             index = index.where(inside.view(-1, *[1] * (index.dim() - 1)), -1)
         self.used: Tensor | None = None
         if index.numel() < len(grids):  # then copy only the grids in use
@@ -161,7 +161,7 @@ class _Points:
         self.nodes = grids.permute(0, 2, 3, 4, 1).contiguous()
         self.count = images * height * width
         self._rgb, self._index = rgb, index
-        self._xy = twins.lattice(rgb, window, offsets) if xy is None else xy
+        self._xy = reference.lattice(rgb, window, offsets) if xy is None else xy
 
     def launch(self, name: str, *own_arguments: Tensor | int | None) -> None:
         blocks = math.ceil(self.count / _SCATTERED_THREADS)

@@ -1,4 +1,4 @@
-"""How the lattice kernels are cut into blocks: by default, or as calibrated for this card."""
+"""How the lattice kernels are cut into blocks: by default, or as calibrated for this GPU."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from splatlab.files import cache_dir, replacing
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid.reference import Window
 from splatlab.ops.kernel import sm_count
 
 log = logging.getLogger(__name__)
@@ -110,19 +110,19 @@ def plan(problem: Problem, device: torch.device) -> tuple[Launch, Launch] | None
     return launches if all(max(launch.blocks[1:]) < 2**16 for launch in launches) else None
 
 
-def card_name(device: torch.device) -> str:
+def gpu_name(device: torch.device) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"{name}, {sm_count(device)} multiprocessors"
 
 
 def calibration_path(device: torch.device) -> Path:
-    slug = re.sub(r"\W+", "-", card_name(device)).lower()
+    slug = re.sub(r"\W+", "-", gpu_name(device)).lower()
     return cache_dir("calibration") / f"bilagrid-{slug}.json"
 
 
 def store(cases: list[Calibrated], device: torch.device) -> Path:
     path = calibration_path(device)
-    content = {"format": _FORMAT, "card": card_name(device), "cases": [c._asdict() for c in cases]}
+    content = {"format": _FORMAT, "card": gpu_name(device), "cases": [c._asdict() for c in cases]}
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content) + "\n", "utf-8")
     load.cache_clear()
@@ -135,8 +135,8 @@ def load(device: torch.device) -> list[Calibrated]:
     path = calibration_path(device)
     try:
         content = json.loads(path.read_bytes())
-        if (content["format"], content["card"]) != (_FORMAT, card_name(device)):
-            raise ValueError("it was made for another card or version")
+        if (content["format"], content["card"]) != (_FORMAT, gpu_name(device)):
+            raise ValueError("it was made for another GPU or version")
         return [_parse(case) for case in content["cases"]]
     except FileNotFoundError:
         return []
@@ -146,9 +146,9 @@ def load(device: torch.device) -> list[Calibrated]:
 
 
 def _parse(case: dict) -> Calibrated:
-    def whole(value: object, most: int = 2**40) -> int:
-        if type(value) is not int or not 1 <= value <= most:
-            raise ValueError(f"{value!r} is not a whole number from 1 to {most}")
+    def whole(value: object, limit: int = 2**40) -> int:
+        if type(value) is not int or not 1 <= value <= limit:
+            raise ValueError(f"{value!r} is not a whole number from 1 to {limit}")
         return value
 
     def shape(name: str, most_warps: int) -> BlockShape:

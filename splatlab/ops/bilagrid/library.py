@@ -1,4 +1,4 @@
-"""The differentiable bilateral-grid ops: kernels for float32 on CUDA, and twins for the rest.
+"""The differentiable bilateral-grid ops: kernels for float32 on CUDA, and torch for the rest.
 
 `torch.compile` sees the ops registered as `torch.ops.splatlab.bilagrid_*`. Eager calls reach the
 same code through a plain `autograd.Function`, since the dispatcher costs more than the kernels.
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from splatlab.errors import SplatlabError
-from splatlab.ops.bilagrid import cuda, twins
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid import cuda, reference
+from splatlab.ops.bilagrid.reference import Window
 
 
 class BilagridError(SplatlabError, ValueError):
@@ -39,13 +39,13 @@ def slice_grids(
     inputs = _contiguous(grids, rgb, index, xy, offsets)
     inputs.append(Window(photo_width, photo_height))
     _check_slice(*inputs)
-    return _Slice.apply(*inputs) if uses_kernels(grids) else _slice_twin(*inputs)
+    return _Slice.apply(*inputs) if uses_kernels(grids) else _slice_reference(*inputs)
 
 
 def total_variation(grids: Tensor) -> Tensor:
     """For `[N, C, ...]`, the mean squared difference of neighbours, added over the later axes."""
     if grids.dim() != 5 or not uses_kernels(grids):
-        return twins.total_variation(grids)
+        return reference.total_variation(grids)
     return variation_op(grids) if torch.compiler.is_compiling() else _Variation.apply(grids)
 
 
@@ -86,7 +86,7 @@ def _check_slice(
         )
     if index.is_cpu:
         check_index(index, shape[0])
-        if offsets is not None and not twins.patches_inside(rgb, window, offsets).all():
+        if offsets is not None and not reference.patches_inside(rgb, window, offsets).all():
             raise BilagridError(f"A patch leaves its photo of {window.width}×{window.height}.")
 
 
@@ -94,7 +94,7 @@ def _contiguous(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _slice_twin(
+def _slice_reference(
     grids: Tensor,
     rgb: Tensor,
     index: Tensor,
@@ -102,8 +102,8 @@ def _slice_twin(
     offsets: Tensor | None,
     window: Window,
 ) -> Tensor:
-    xy = twins.lattice(rgb, window, offsets) if xy is None else xy
-    return twins.slice_grids(grids, rgb, index, xy)
+    xy = reference.lattice(rgb, window, offsets) if xy is None else xy
+    return reference.slice_grids(grids, rgb, index, xy)
 
 
 def _kernel_gradients(
@@ -150,7 +150,7 @@ def slice_op(
     inputs = _contiguous(grids, rgb, index, xy, offsets)
     inputs.append(Window(photo_width, photo_height))
     _check_slice(*inputs)
-    return cuda.slice_forward(*inputs) if uses_kernels(grids) else _slice_twin(*inputs)
+    return cuda.slice_forward(*inputs) if uses_kernels(grids) else _slice_reference(*inputs)
 
 
 @torch.library.custom_op("splatlab::bilagrid_slice_backward", mutates_args=())
@@ -174,8 +174,8 @@ def slice_backward_op(
         tensors = _contiguous(grids, rgb, index, xy, offsets)
         gradients = _kernel_gradients(tensors, window, d_out, needs_xy)
     else:
-        at = twins.lattice(rgb, window, offsets) if xy is None else xy
-        vjp = torch.func.vjp(lambda g, c, p: twins.slice_grids(g, c, index, p), grids, rgb, at)
+        at = reference.lattice(rgb, window, offsets) if xy is None else xy
+        vjp = torch.func.vjp(lambda g, c, p: reference.slice_grids(g, c, index, p), grids, rgb, at)
         gradients = vjp[1](d_out)
     return _contiguous(*gradients[: 2 + needs_xy])
 
@@ -203,13 +203,13 @@ slice_backward_op.register_fake(
 def _variation_forward(grids: Tensor) -> Tensor:
     if grids.dim() == 5 and grids.numel() and uses_kernels(grids):
         return cuda.total_variation(grids.contiguous())
-    return twins.total_variation(grids)
+    return reference.total_variation(grids)
 
 
 def _variation_backward(d_total: Tensor, grids: Tensor) -> Tensor:
     if grids.dim() == 5 and grids.numel() and uses_kernels(grids):
         return cuda.total_variation_backward(grids.contiguous(), d_total.view(()))
-    return d_total * twins.total_variation_gradient(grids.contiguous())
+    return d_total * reference.total_variation_gradient(grids.contiguous())
 
 
 class _Variation(torch.autograd.Function):

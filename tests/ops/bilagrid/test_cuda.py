@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from splatlab.ops.bilagrid import cuda, twins
+from splatlab.ops.bilagrid import cuda, reference
 from splatlab.ops.bilagrid.launch import BlockShape, Problem
-from splatlab.ops.bilagrid.twins import Window
+from splatlab.ops.bilagrid.reference import Window
 from tests.ops.bilagrid.reference import assert_near, random_rgb, random_xy
 
 
@@ -15,10 +15,10 @@ def by_kernels(grids, rgb, index, xy, offsets, window, d_out):
     return [x for x in (cuda.slice_forward(*inputs), d_grids, d_rgb, d_xy) if x is not None]
 
 
-def by_twin(grids, rgb, index, xy, offsets, window, d_out):
+def by_reference(grids, rgb, index, xy, offsets, window, d_out):
     inputs = [x.double().requires_grad_() for x in (grids, rgb, xy) if x is not None]
-    at = twins.lattice(inputs[1], window, offsets) if xy is None else inputs[2]
-    out = twins.slice_grids(inputs[0], inputs[1], index, at)
+    at = reference.lattice(inputs[1], window, offsets) if xy is None else inputs[2]
+    out = reference.slice_grids(inputs[0], inputs[1], index, at)
     return [out, *torch.autograd.grad(out, inputs, d_out.double())]
 
 
@@ -37,7 +37,7 @@ def make_case(device, grid, shape, index, *, scattered=False, offsets=None, wind
 
 def check(*args, **kwargs):
     case = make_case(*args, **kwargs)
-    assert_near(by_kernels(*case), by_twin(*case))
+    assert_near(by_kernels(*case), by_reference(*case))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_block_shape_changes_nothing(kernel_device, shape):
     cuda.lattice_forward(forward, grids, rgb, out, index, None)
     backward = problem.launch(shape, backward=True)
     cuda.lattice_backward(backward, grids, rgb, d_out, d_grids, d_rgb, index, None)
-    assert_near([out, d_grids, d_rgb], by_twin(*case))
+    assert_near([out, d_grids, d_rgb], by_reference(*case))
 
 
 @pytest.mark.parametrize("grid", [(8, 16, 16), (2, 2, 2), (3, 7, 5)])
@@ -103,8 +103,10 @@ def test_a_coordinate_on_a_boundary_has_no_gradient(kernel_device, scattered):
     rgb = greys[None, None, :, None].repeat(1, 1, 1, 3)
     xy = torch.stack([steps, torch.full_like(steps, 0.3)], -1)[None, None] if scattered else None
     index, window = torch.zeros(1, dtype=torch.long, device=kernel_device), Window(6, 1)
-    maps = twins.affine_maps(grids, rgb, index, xy if scattered else twins.lattice(rgb, window))
-    for run in (by_kernels, by_twin):
+    maps = reference.affine_maps(
+        grids, rgb, index, xy if scattered else reference.lattice(rgb, window)
+    )
+    for run in (by_kernels, by_reference):
         _, _, d_rgb, *d_xy = run(grids, rgb, index, xy, None, window, torch.ones_like(rgb))
         assert_near([d_rgb], [maps[..., :3].sum(-2)])
         if scattered:
@@ -118,7 +120,7 @@ def test_a_wrong_index_gives_nan_and_spares_the_grids(kernel_device, scattered, 
     out, d_grids, d_rgb, *_ = by_kernels(*case)
     assert out[1:].isnan().all() and d_rgb[1:].isnan().all()
     first = [x[:1] if isinstance(x, torch.Tensor) else x for x in case[1:]]
-    assert_near([out[:1], d_grids, d_rgb[:1]], by_twin(case[0], *first)[:3])
+    assert_near([out[:1], d_grids, d_rgb[:1]], by_reference(case[0], *first)[:3])
 
 
 @pytest.mark.parametrize("levels", [8, 17])
@@ -135,7 +137,7 @@ def test_a_patch_outside_its_photo_gives_nan(kernel_device, levels):
 def test_a_non_finite_colour_stays_in_its_pixel(kernel_device, scattered):
     case = make_case(kernel_device, (8, 3, 3), (1, 5, 9), [0], scattered=scattered)
     case[1][0, 0, :3, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    out, expected = by_kernels(*case)[0], by_twin(*case)[0]
+    out, expected = by_kernels(*case)[0], by_reference(*case)[0]
     assert not out[0, 0, :3].isfinite().any()
     assert_near([out.view(-1, 3)[3:]], [expected.view(-1, 3)[3:]])
 
@@ -149,8 +151,8 @@ def test_total_variation(kernel_device, grid, misaligned):
     assert_near(
         [cuda.total_variation(grids), cuda.total_variation_backward(grids, scale)],
         [
-            twins.total_variation(grids.double()),
-            2.5 * twins.total_variation_gradient(grids.double()),
+            reference.total_variation(grids.double()),
+            2.5 * reference.total_variation_gradient(grids.double()),
         ],
     )
 
@@ -169,5 +171,8 @@ def test_total_variation_of_many_grids():
     grids = torch.randn(2000, 12, 8, 16, 16, device="cuda")
     assert_near(
         [cuda.total_variation(grids), cuda.total_variation_backward(grids, grids.new_ones(()))],
-        [twins.total_variation(grids.double()), twins.total_variation_gradient(grids.double())],
+        [
+            reference.total_variation(grids.double()),
+            reference.total_variation_gradient(grids.double()),
+        ],
     )
