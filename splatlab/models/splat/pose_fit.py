@@ -17,7 +17,7 @@ from splatlab.ops.photometric import Color
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.step import Request, TiledStep
 
-_STEPS = 60
+_STEPS = 200
 _RATES = PoseConfig(image_lr=1e-3, final_lr_fraction=0.02)
 
 
