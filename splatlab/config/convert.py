@@ -84,6 +84,14 @@ def to_plain(value: Any) -> Any:
     return target | {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
 
 
+def flattened(values: Plain, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 def instantiate_all(key: str, nodes: Plain, *kinds: Any) -> dict[str, Any]:
     """The objects that the `_target_`s under `key` name. Each must be one of `kinds`."""
     objects = {}

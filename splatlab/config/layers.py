@@ -5,7 +5,7 @@ that Hydra composes (the groups', a named recipe, a sweep's), and the values on 
 """
 
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import cast
 
@@ -13,7 +13,15 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import InterpolationResolutionError
 
-from splatlab.config.convert import VARIANTS, Plain, escaped, target_of, typed, variant_class
+from splatlab.config.convert import (
+    VARIANTS,
+    Plain,
+    escaped,
+    flattened,
+    target_of,
+    typed,
+    variant_class,
+)
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
 from splatlab.settings import OPTION, all_settings, marked
@@ -48,7 +56,7 @@ def layered(
         beneath = _without_replaced_groups(escaped(saved), _merged(written, classes))
     elif choices.get("recipe") == "auto":
         choices.recipe = recipe = _automatic_recipe(asked)
-        beneath, own_keys = candidates[recipe], set(_dotted_keys(written))
+        beneath, own_keys = candidates[recipe], set(dict(flattened(written)))
         if choices.get("strategy"):  # as in a named recipe, it takes the place of the recipe's
             beneath.get("strategy", {}).pop("_target_", None)
         else:
@@ -71,10 +79,11 @@ def layered(
     if saved is None:
         for key in _users_defaults(strategy):
             beneath["strategy"].pop(key, None)
+            if key not in written["strategy"]:
+                own_keys.add(f"strategy.{key}")
     config = typed(_merged(beneath, written))
-    if saved is None:
-        _reset_yielding(config, {value.key_or_group for value in values} | own_keys)
     _apply(values, config)
+    _reset_yielding(config, {value.key_or_group for value in values} | own_keys, saved or {})
     if choices.get("recipe"):
         config.recipe = choices.recipe
     with open_dict(config):
@@ -96,17 +105,14 @@ def _apply(values: Sequence[Override], config: DictConfig) -> None:
             del node[name]
 
 
-def _reset_yielding(config: DictConfig, users_keys: Collection[str]) -> None:
+def _reset_yielding(config: DictConfig, users_keys: Collection[str], saved: Plain) -> None:
+    """Nothing yields to a null, or to a value that the saved run already had."""
+    now, before = dict(flattened(_plain(config))), dict(flattened(saved))
+    changed = {key for key in users_keys if now.get(key) not in (None, before.get(key))}
     for key, field in all_settings(RunConfig):
         parent, siblings = key.rpartition(".")[0], field.metadata.get("yields_to", ())
-        if key not in users_keys and any(f"{parent}.{name}" in users_keys for name in siblings):
+        if key not in users_keys and any(f"{parent}.{name}" in changed for name in siblings):
             OmegaConf.update(config, key, field.default)
-
-
-def _dotted_keys(layer: Plain, prefix: str = "") -> Iterator[str]:
-    for name, value in layer.items():
-        key = f"{prefix}{name}"
-        yield from _dotted_keys(value, f"{key}.") if isinstance(value, dict) else [key]
 
 
 def _automatic_recipe(asked: DictConfig) -> str:
@@ -154,4 +160,4 @@ def _merged(weak: Plain, strong: Plain) -> Plain:
 
 
 def _plain(config: DictConfig) -> Plain:
-    return cast(Plain, OmegaConf.to_container(config))
+    return cast(Plain, OmegaConf.to_container(config, enum_to_str=True))

@@ -33,13 +33,15 @@ class SceneOptions:
     mask_folder: str | None = None  # from `path`, where it is not found by itself
     points: str | None = None  # a PLY file, from `path`, that replaces the scene's points
     fisheye_fov: float | None = None  # the degrees of a fisheye to use; None: all that it shows
+    max_width: int | None = None  # in pixels: wider photos shrink to it, after `downscale`
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, rule: str) -> None:
             if not holds:
                 raise SplatlabError(f"data.{name} must be {rule}, not {getattr(self, name)}.")
 
-        require("downscale", self.downscale is None or self.downscale >= 1, "1 or more")
+        for name in ("downscale", "max_width"):
+            require(name, getattr(self, name) is None or getattr(self, name) >= 1, "1 or more")
         for name in ("test_every", "val_every"):
             require(name, getattr(self, name) == 0 or getattr(self, name) >= 2, "0, or 2 or more")
         require("depth_unit", self.depth_unit is None or 0 < self.depth_unit < math.inf, "above 0")

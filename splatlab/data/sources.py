@@ -49,6 +49,8 @@ def _source(
         info = inspect(files.largest)
         stated = shot.lens(info.width * files.factor, info.height * files.factor)
     color, info, size = _color(files, stated, options.downscale, inspect)
+    if options.max_width and size[0] > options.max_width:  # rounded down, as the 3DGS code does
+        size = options.max_width, max(1, size[1] * options.max_width // size[0])
     lens = stated.resized(*size)
 
     def layer(path: Path, extra: ImageInfo) -> Layer:

@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
-from splatlab.config.convert import Plain
+from splatlab.config.convert import Plain, flattened
 from splatlab.errors import SplatlabError, require
 from splatlab.run_folder import RunFolder
 from splatlab.sweep import job_record
-from splatlab.sweep.experiment import experiment, flattened, without_idle_settings
+from splatlab.sweep.experiment import experiment, without_idle_settings
 from splatlab.sweep.job_record import JobRecord
 
 _NO_REASON = {

@@ -14,6 +14,8 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        if any(type(handler) is logging.StreamHandler for handler in logging.root.handlers):
+            return  # the user has turned on Hydra's logging, which prints the line itself
         is_note = record.levelno <= logging.INFO
         prefix, stream = ("", sys.stdout) if is_note else ("warning: ", sys.stderr)
         try:

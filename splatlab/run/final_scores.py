@@ -24,12 +24,13 @@ log = logging.getLogger(__name__)
 
 def with_protocols_photos(config: RunConfig) -> RunConfig:
     """Takes the photos that the protocol prescribes, unless the user has chosen others."""
-    data = config.data
-    folder = PROTOCOLS[config.trainer.protocol].photo_folder(data.path)
-    is_open = data.images is None and data.downscale is None
-    if folder and is_open and Path(str(data.path), folder).expanduser().is_dir():
-        return replace(config, data=replace(data, images=folder))
-    return config
+    data, protocol = config.data, PROTOCOLS[config.trainer.protocol]
+    if data.downscale is not None or data.max_width is not None:
+        return config
+    folder = protocol.photo_folder(data.path)
+    if folder and data.images is None and Path(str(data.path), folder).expanduser().is_dir():
+        data = replace(data, images=folder)
+    return replace(config, data=replace(data, max_width=protocol.widest))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,10 @@
 """When two configs are the same experiment."""
 
 import copy
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from splatlab.config.convert import VARIANTS, Plain, target_of, to_plain, variant_class
+from splatlab.config.convert import VARIANTS, Plain, flattened, target_of, to_plain, variant_class
 from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import ExactTiling, PerTileTiling
 from splatlab.errors import SplatlabError
@@ -51,14 +49,6 @@ def departures(config: Plain) -> Plain:
     usual = dict(flattened(defaults))
     usual["model.packed"] = config["model"].get("packed") or None  # true and None train alike
     return {key: value for key, value in flattened(config) if usual.get(key, ...) != value}
-
-
-def flattened(values: Plain, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _without(values: Plain, *keys: str) -> Plain:

@@ -12,13 +12,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from splatlab.config.convert import read_yaml
+from splatlab.config.convert import flattened, read_yaml
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_json, writing
 from splatlab.run_folder import RunFolder
 from splatlab.settings import INCIDENTAL, marked
-from splatlab.sweep.experiment import departures, flattened
+from splatlab.sweep.experiment import departures
 
 NAME = "job.json"
 FORMAT = 2  # 1 had no such key, and was written when the recipes had other values

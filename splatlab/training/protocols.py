@@ -58,6 +58,8 @@ class ScoreProtocol:
             found.append("does not apply data.downscale")
         if self.widest and any(photo.camera.width > self.widest for photo in photos):
             found.append(f"shrinks photos to a width of {self.widest} px")
+        if options.max_width not in (None, self.widest):
+            found.append("does not apply data.max_width")
         if any(photo.source.lens.distorts for photo in photos):
             found.append("does not undistort photos")
         if options.test_every != _TEST_EVERY or options.val_every:

@@ -1,5 +1,6 @@
 """What a Hydra user expects of `splatlab train`."""
 
+import logging
 import re
 import time
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import yaml
 
 import splatlab
 from splatlab.cli import main
+from splatlab.config.convert import to_yaml
 from splatlab.config.loader import compose
 from splatlab.splats.strategies.default import DefaultStrategy
 from splatlab.sweep import job as sweep_job
@@ -52,6 +54,9 @@ def printed(capsys):
     [
         ("strategy=small", "strategy.max_gaussians", 500_000),
         ("strategy=small strategy.max_gaussians=9", "strategy.max_gaussians", 9),
+        ("strategy=small", "strategy.max_per_pixel", None),
+        ("recipe=quality strategy.max_gaussians=9", "strategy.max_per_pixel", None),
+        ("strategy.max_gaussians=null", "strategy.max_per_pixel", 0.014),
         ("strategy=classless", "strategy.reset_every", 70),
         ("strategy.reset_every=70", "strategy.reset_every", 70),
         ("trainer=short", "trainer.max_steps", 7),
@@ -74,6 +79,22 @@ def test_what_the_user_wrote_is_the_config(line, key, value, printed):
     for name in key.split("."):
         config = config[name]
     assert config == value
+
+
+def test_a_new_cap_beats_a_saved_runs_cap_per_pixel():
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text(to_yaml(compose(["data.path=x"])))
+    for cap, per_pixel in [(3_000_000, 0.014), (4_000_000, None)]:
+        strategy = compose(["repeat=run", f"strategy.max_gaussians={cap}"]).strategy
+        assert strategy.max_per_pixel == per_pixel
+
+
+def test_hydras_own_logging_prints_no_line_twice(printed, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    log = logging.getLogger("splatlab.run")
+    monkeypatch.setattr("splatlab.run.train.train", lambda *_, **__: log.info("a line"))
+    assert printed("-cd own -cn bare out=run").count("a line") == 1
 
 
 def test_a_file_in_another_encoding_gets_a_message(capsys):

@@ -6,7 +6,9 @@ import torch
 from scipy.ndimage import gaussian_filter
 from torchmetrics.functional.image import lpips as reference
 
+from splatlab import Camera, write_scene
 from splatlab.config.loader import compose
+from splatlab.data.decode import decode
 from splatlab.data.load import load_scene
 from splatlab.data.tiles import grid_boxes
 from splatlab.errors import SplatlabError
@@ -130,3 +132,19 @@ def test_a_protocol_takes_mipnerf360s_reduced_photos_or_says_that_it_would(name,
     assert with_protocols_photos(config) == config
     size, split = departures(config.data, load_scene(config.data))
     assert "from images_2" in size and "every 8th" in split
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("3dgs", (1600, 1066)), ("nerfbaselines", (1920, 1280))]
+)
+def test_only_3dgs_shrinks_wide_photos(name, size, tmp_path):
+    pose = np.eye(4)
+    cameras = [Camera(1920, 1280, 900, 900, 960, 640, pose + np.eye(4, k=3) * x) for x in range(2)]
+    images = [np.full((1280, 1920, 3), 100 * x, np.uint8) for x in range(2)]
+    path = write_scene(tmp_path / "wide", cameras, images)
+    data = with_protocols_photos(compose([f"data.path={path}", f"trainer.protocol={name}"])).data
+    scene = load_scene(replace(data, random_points=100))
+    camera = scene.photos[0].camera
+    assert decode(scene.photos[0].source).rgb.shape[1::-1] == (camera.width, camera.height) == size
+    assert camera.fx == pytest.approx(900 * size[0] / 1920)
+    assert not PROTOCOLS[name].departures(data, scene)

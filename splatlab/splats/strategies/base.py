@@ -5,7 +5,7 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from splatlab.errors import NOT_NEGATIVE, SplatlabError, require, require_within
 from splatlab.schedule import Schedule
+from splatlab.settings import yields_to
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 
@@ -34,7 +35,8 @@ class Strategy(ABC):
     """
 
     max_gaussians: int | None = None
-    max_per_pixel: float | None = None  # of the training photos: lowers the cap of a small capture
+    # Of the training photos: lowers the cap of a small capture.
+    max_per_pixel: float | None = field(default=None, metadata=yields_to("max_gaussians"))
     refine_start: int = 500
     refine_stop: int = 15_000
     refine_every: int = 100
