@@ -5,7 +5,8 @@ import pytest
 from splatlab.config.loader import compose
 from splatlab.run.train import train
 
-SMALL = ["data.demo.size=24", "data.demo.views=16", "trainer.max_steps=60"]
+# Wide lenses start more slowly: after 60 steps, the panorama is still 1.5 dB behind.
+SMALL = ["data.demo.size=24", "data.demo.views=16", "trainer.max_steps=120"]
 
 
 @pytest.mark.parametrize(
