@@ -76,4 +76,5 @@ def _from_adobe_rgb(image: Image.Image) -> Image.Image:
     light = np.linspace(0, 1, 65536)
     encoded = np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
     linear = cv2.transform(to_linear[np.asarray(image)], _ADOBE_TO_SRGB)  # saturates
-    return Image.fromarray((255 * encoded).round().astype(np.uint8)[linear])
+    to_bytes = (255 * encoded).round().astype(np.uint8)
+    return Image.fromarray(to_bytes[np.asarray(linear, np.uint16)])

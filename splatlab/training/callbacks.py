@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class StopRequest(Callback):
-    """Within `listening`, a signal ends the loop after the step that it interrupts."""
+    """Within `listening`, a signal ends the loop after the steps that it interrupts."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None

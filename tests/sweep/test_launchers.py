@@ -37,6 +37,7 @@ def test_joblib_gives_each_worker_a_gpu_of_its_own(scene, tmp_path, monkeypatch,
 def test_submitit_requeues_from_the_checkpoint(scene, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     preempted = [*loss("Preempted", marker=tmp_path / "marker"), "trainer.max_steps=6"]
+    preempted.append("trainer.log_every=1")  # so that the signals are heard after each step
     shared = arguments(scene, tmp_path / "sweep", *preempted)
     assert main(["train", "-m", "hydra/launcher=submitit_local", *shared]) == 0
     assert first_steps(tmp_path / "sweep/0") == [0, 3, 4]

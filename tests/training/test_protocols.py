@@ -12,7 +12,6 @@ from splatlab.data.decode import decode
 from splatlab.data.load import load_scene
 from splatlab.data.tiles import grid_boxes
 from splatlab.errors import SplatlabError
-from splatlab.geometry.camera import Camera
 from splatlab.metrics import EvaluatedView, RenderedTile
 from splatlab.run.final_scores import with_protocols_photos
 from splatlab.run.lpips import Lpips

@@ -97,8 +97,8 @@ def apply_split_lists(capture: Capture) -> None:
         train, test = _lines(path), []
     else:
         unread = [p for p in files.values() if any(map(p.match, _OTHER_SPLITS + _OTHER_CAMERAS))]
-        if unread := [p.name for p in unread if p != capture.path]:
-            log.warning("No split is read from %s: data.test_every applies.", listing(unread))
+        if names := [p.name for p in unread if p != capture.path]:
+            log.warning("No split is read from %s: data.test_every applies.", listing(names))
         return
 
     # A list may give a name with or without its folders and extension.
