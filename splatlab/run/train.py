@@ -42,6 +42,7 @@ from splatlab.training.meters import Metrics
 from splatlab.training.pictures import render_path
 from splatlab.training.profile import Profile
 from splatlab.training.run_module import RunModule
+from splatlab.training.scenes import with_demo_size
 from splatlab.training.scoring import score_views
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ class Run:
         named = instantiate_all("callbacks", config.callbacks, Callback)
         self._callbacks = [*named.values(), *callbacks]
 
+        _warn_if_slow(config, process.device, checkpoint.steps_done if checkpoint else 0)
         self.module = module = MODULES[config.model.kind].from_config(
             process.within_share(config), process.device, checkpoint, gaussians, process.ranks
         )
@@ -325,21 +327,23 @@ class Run:
         }
         log.info("%s", "\n".join(f"{label:<8} {text}" for label, text in rows.items()))
 
-        steps = config.trainer.max_steps - model.steps_done
-        if config.data.path is None:
-            is_long = steps * model.scene.photos[0].camera.frame.area >= _LONG_DEMO_PIXELS
-        else:
-            is_long = steps >= _LONG_RUN_STEPS
-        if (
-            is_long
-            and model.device.type == "cpu"
-            and config.trainer.accelerator is Accelerator.auto
-        ):
-            log.warning(
-                "torch finds no GPU, and a CPU may take hours or days for this. `splatlab doctor` "
-                "says what is missing. For a rough look, add recipe=demo and a data.downscale that "
-                "leaves about 100 pixels a side."
-            )
+
+def _warn_if_slow(config: RunConfig, device: torch.device, steps_done: int) -> None:
+    """Before the model is built, since on a CPU the seeds alone can take minutes."""
+    if device.type != "cpu" or config.trainer.accelerator is not Accelerator.auto:
+        return
+    steps = config.trainer.max_steps - steps_done
+    if config.data.path is None:
+        size = with_demo_size(config.data, device).demo.size
+        is_long = size is not None and steps * size**2 >= _LONG_DEMO_PIXELS
+    else:
+        is_long = steps >= _LONG_RUN_STEPS
+    if is_long:
+        log.warning(
+            "torch finds no GPU, and a CPU may take hours or days for this. `splatlab doctor` "
+            "says what is missing. For a rough look, add recipe=demo and a data.downscale that "
+            "leaves about 100 pixels a side."
+        )
 
 
 def _follow(process: Process, on_finish: Callable[[RunModule], None]) -> Metrics:

@@ -147,6 +147,12 @@ def test_a_short_demo_on_a_cpu_gives_no_warning(monkeypatch, caplog):
     assert "hours or days" not in caplog.text
 
 
+def test_a_long_run_on_a_cpu_warns_before_it_reads_the_scene(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["train", f"data.path={tmp_path}"]) == 1
+    assert "hours or days" in caplog.text
+
+
 def test_running_out_of_memory_outside_the_tiles_saves(scene, tmp_path, monkeypatch):
     def densify(self, state, context):
         if context.step == 2:
