@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from splatlab.data.messages import counted
 from splatlab.errors import SplatlabError, require
 from splatlab.export import transform
 from splatlab.export.cameras import write_cameras
@@ -191,9 +192,11 @@ class _Export:
         if self._options.clean:
             barely_seen, floaters = find_clutter(self._saved)
             keep = torch.ones_like(floaters) if keep is None else keep
-            counts = (f"{(keep & found).sum():,}" for found in (floaters, barely_seen))
             log.info(
-                "%-8s removes %s floaters and %s splats that are barely seen", "clean", *counts
+                "%-8s removes %s and %s",
+                "clean",
+                counted(int((keep & floaters).sum()), "floater"),
+                counted(int((keep & barely_seen).sum()), "barely seen splat"),
             )
             keep = keep & ~(barely_seen | floaters)
             require(bool(keep.any()), "--clean leaves no splat: the photos do not show them.")

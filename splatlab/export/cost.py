@@ -81,7 +81,7 @@ class Yardstick:
             yardstick.psnr,
             f"{count} of " * (count < len(ids)),
             photos,
-            f", in the {yardstick.share:.0%} of pixels that the crop leaves"
+            f", in the {yardstick.share:.0%} of pixels that the crop leaves unchanged"
             * (cropped is not None),
         )
         return yardstick
