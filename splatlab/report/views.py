@@ -18,7 +18,7 @@ _SIDE, _MARGIN = 256, 8  # pixels, as shown
 
 WORST_LEGEND = (
     "The photo is on the left and its plain render on the right, for the first seed. The PSNR is "
-    "the most corrected one."
+    "that view's highest, with or without corrections."
 )
 SEAM_LEGEND = (
     "Each strip shows the first held-out photo, its render, and their absolute difference from 0 "
