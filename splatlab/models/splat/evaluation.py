@@ -78,7 +78,7 @@ class SplatEvaluator:
     def frames_per_second(self, cameras: Sequence[Camera], grid: int) -> float | None:
         """Of projection and rasterization, a frame at a time. The frames stay on the device."""
         least = _TIMED_GPU_FRAMES if self.renderer.gaussians.means.is_cuda else 0
-        frames, start = 0, time.perf_counter()
+        frames, seconds, start = 0, 0.0, time.perf_counter()
         for camera in islice(cycle(cameras), max(len(cameras), least)):
             splats = self._project(camera)
             boxes = grid_boxes(camera, min(grid, largest_grid(camera)))
@@ -89,7 +89,7 @@ class SplatEvaluator:
             frames += 1
             if (seconds := time.perf_counter() - start) > _TIMED_SECONDS:
                 break
-        return frames / seconds if frames else None
+        return frames / seconds if seconds else None
 
     @torch.no_grad()
     def _project(self, camera: Camera) -> Tensor:
