@@ -94,7 +94,7 @@ def test_the_bilateral_grid_absorbs_exposure_changes(run):
 
 def test_refinement_halves_the_pose_error(run):
     noisy = ["data.demo.pose_noise=0.02", "trainer.max_steps=800"]
-    _, module, config = run(*noisy, "model.pose_opt=true")
+    _, module, config = run(*noisy, "model.pose_opt=true", "trainer.pose_fitted_scores=false")
     scene = module.model.scene
     true = true_poses(config.data.demo, on_gpu=False)[list(scene.train_ids)]
     given = np.stack([scene.photos[i].camera.cam_to_world for i in scene.train_ids])

@@ -85,6 +85,7 @@ class TrainerConfig:
     checkpoint_minutes: float = field(default=5.0, metadata=INCIDENTAL)
     initial_scores: bool = False  # also score the model before the first step
     color_corrected_scores: bool = False  # also without model.bilagrid, to compare with it
+    pose_fitted_scores: bool = True  # with model.pose_opt; each held-out photo takes 200 steps
     protocol: str = "splatlab"  # of the scores; or 3dgs or nerfbaselines
     lpips: str | None = None  # alex or vgg: also score the finished run by LPIPS
     save: bool = True  # False writes no checkpoint, PLY or renders

@@ -112,7 +112,7 @@ def _score_run(
         final = FinalScores.of(config, device, download)
         module = MODULES[config.model.kind].from_config(config, device, checkpoint)
         require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
-        report = final.held_out(module, pose_fitted=fit_poses)
+        report = final.held_out(module, fit_poses)
         # An unfinished run's PLY, if it has one, is of an earlier step.
         ply = folder.splats if folder and folder.metrics.exists() else None
         return {

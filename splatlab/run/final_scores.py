@@ -40,23 +40,27 @@ class FinalScores:
     protocol: ScoreProtocol
     lpips: Lpips | None
     color_corrected: bool
+    pose_fitted: bool  # if the run refined its poses
 
     @classmethod
     def of(cls, config: RunConfig, device: torch.device, download: bool = False) -> Self:
         options = config.trainer
         lpips = Lpips(options.lpips, device, download) if options.lpips else None
-        return cls(PROTOCOLS[options.protocol], lpips, options.color_corrected_scores)
+        protocol = PROTOCOLS[options.protocol]
+        return cls(protocol, lpips, options.color_corrected_scores, options.pose_fitted_scores)
 
     def scorer(self, device: torch.device) -> Scorer:
         return Scorer(device, self.protocol, self.lpips, self.color_corrected)
 
-    def held_out(self, module: RunModule, **options: Any) -> Report:
-        """`options` are further ones of `score_views`."""
+    def held_out(self, module: RunModule, fit_poses: bool = False, **options: Any) -> Report:
+        """`fit_poses` fits them in any run. `options` are further ones of `score_views`."""
+        by_default = None if self.pose_fitted else False
         return score_views(
             module,
             lpips=self.lpips,
             color_corrected=self.color_corrected,
             protocol=self.protocol,
+            pose_fitted=fit_poses or by_default,
             **options,
         )
 

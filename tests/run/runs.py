@@ -17,6 +17,7 @@ from splatlab.run.train import train
 QUICK = [
     *("recipe=demo", "logger=csv", "trainer.accelerator=cpu", "trainer.initial_scores=false"),
     *("trainer.max_steps=4", "trainer.nominal_steps=null", "data.test_every=4"),
+    "trainer.pose_fitted_scores=false",
 ]
 # Every kind of state changes within a dozen steps.
 EVENTFUL = [

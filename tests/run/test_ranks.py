@@ -44,7 +44,7 @@ CASES = {
     },
     3: {
         "batch": [*MCMC, "data.grid=2", "data.batch_size=2", "model.background=black"],
-        "fewer_tiles": ["data.grid=1"],
+        "fewer_tiles": ["data.grid=1", "trainer.pose_fitted_scores=true"],
     },
 }
 
