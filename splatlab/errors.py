@@ -3,7 +3,7 @@
 import math
 import signal
 
-NOT_NEGATIVE = (0, math.inf)  # for `require_within`
+NOT_NEGATIVE, AT_LEAST_ONE = (0, math.inf), (1, math.inf)  # for `require_within`
 REQUEUE = getattr(signal, "SIGUSR2", None)  # submitit's warning that a job's time is up
 
 

@@ -11,7 +11,7 @@ from splatlab.data.demo import DemoOptions
 from splatlab.data.options import SceneOptions
 from splatlab.data.rays.options import RayOptions
 from splatlab.data.tiling import ExactTiling, Tiling
-from splatlab.errors import require
+from splatlab.errors import AT_LEAST_ONE, require, require_within
 from splatlab.nerf.config import NerfConfig
 from splatlab.ops.variants import KernelConfig, Preset, Step
 from splatlab.settings import FIXED, INCIDENTAL, NERF, OPTION, SPLATS, STEPS
@@ -94,9 +94,8 @@ class TrainerConfig:
         for name in ("max_steps", "val_check_interval", "checkpoint_every", "checkpoint_minutes"):
             value = getattr(self, name)
             require(value >= 0, f"trainer.{name} must be 0 or more, not {value}.")
-        for name in ("nominal_steps", "log_every", "devices", "num_nodes"):
-            value = getattr(self, name)
-            require(value is None or value >= 1, f"trainer.{name} must be 1 or more, not {value}.")
+        counts = ("nominal_steps", "log_every", "devices", "num_nodes")
+        require_within(self, "trainer", **dict.fromkeys(counts, AT_LEAST_ONE))
         require(
             self.protocol in ("splatlab", "3dgs", "nerfbaselines"),
             f"trainer.protocol must be splatlab, 3dgs or nerfbaselines, not {self.protocol}.",

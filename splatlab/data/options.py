@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from splatlab.data import limits
-from splatlab.errors import SplatlabError
+from splatlab.errors import AT_LEAST_ONE, SplatlabError, require_within
 
 
 class Alpha(Enum):
@@ -40,8 +40,7 @@ class SceneOptions:
             if not holds:
                 raise SplatlabError(f"data.{name} must be {rule}, not {getattr(self, name)}.")
 
-        for name in ("downscale", "max_width"):
-            require(name, getattr(self, name) is None or getattr(self, name) >= 1, "1 or more")
+        require_within(self, "data", downscale=AT_LEAST_ONE, max_width=AT_LEAST_ONE)
         for name in ("test_every", "val_every"):
             require(name, getattr(self, name) == 0 or getattr(self, name) >= 2, "0, or 2 or more")
         require("depth_unit", self.depth_unit is None or 0 < self.depth_unit < math.inf, "above 0")
