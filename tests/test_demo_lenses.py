@@ -16,6 +16,7 @@ SMALL = ["data.demo.size=24", "data.demo.views=16", "trainer.max_steps=120"]
         pytest.param([], id="gpu", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_wide_lenses_score_within_a_decibel_of_the_pinhole(tmp_path, settings):
     quiet = ["trainer.val_check_interval=0", "trainer.save=false", "logger=csv"]
     pinhole, *wide = (

@@ -29,6 +29,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_both_tiling_modes_learn_the_demo(run):
     exact, module, _ = run("data.grid=3")
     assert exact["initial_psnr"] < 17 and exact["psnr"] >= 24
@@ -84,6 +85,7 @@ def corrected_psnr(module):
     return np.mean(psnrs)
 
 
+@pytest.mark.slow
 def test_the_bilateral_grid_absorbs_exposure_changes(run):
     plain = corrected_psnr(run("data.demo.exposure=0.5")[1])
     metrics, module, _ = run("data.demo.exposure=0.5", "model.bilagrid=true")
@@ -92,6 +94,7 @@ def test_the_bilateral_grid_absorbs_exposure_changes(run):
     assert metrics["psnr_color_corrected"] >= plain + 1
 
 
+@pytest.mark.slow
 def test_refinement_halves_the_pose_error(run):
     noisy = ["data.demo.pose_noise=0.02", "trainer.max_steps=800"]
     _, module, config = run(*noisy, "model.pose_opt=true", "trainer.pose_fitted_scores=false")

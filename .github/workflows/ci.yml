@@ -27,10 +27,6 @@ jobs:
       - uses: actions/setup-node@v4
         with:
           node-version: 22
-      - name: Install the CPU build of torch, which `scripts/setup` keeps
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - name: Lint, check types and test
         run: |
           git config --global --add safe.directory "$GITHUB_WORKSPACE"

@@ -20,3 +20,12 @@ def oracle(name, monkeypatch):
         package.__path__ = [str(FOLDER.joinpath(*parts[:depth]))]
         monkeypatch.setitem(sys.modules, package.__name__, package)
     return import_module(name)
+
+
+def published_vgg(name):
+    """A tensor of torchvision's VGG-16, from timm's copy of it."""
+    file = FOLDER.with_name("vgg16") / "model.safetensors"
+    if not file.exists():
+        pytest.skip("needs the weights that .ci/run downloads")
+    with pytest.importorskip("safetensors").safe_open(file, "pt") as weights:
+        return weights.get_tensor(name)

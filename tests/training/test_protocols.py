@@ -18,7 +18,7 @@ from splatlab.run.lpips import Lpips
 from splatlab.training.protocols import PROTOCOLS
 from splatlab.training.scoring import Scorer
 from tests.data import captures
-from tests.training.oracles import oracle
+from tests.training.oracles import oracle, published_vgg
 
 CPU = torch.device("cpu")
 FILES = {"alex": "alexnet-owt-7be5be79.pth", "vgg": "vgg16-397923af.pth"}
@@ -80,13 +80,16 @@ def test_the_kernel_follows_each_protocol(pair, protocol, kernel_device):
 
 @pytest.mark.parametrize("net", FILES)
 def test_lpips_equals_torchmetrics_on_torchvisions_network(pair, net, tmp_path, monkeypatch):
-    """The backbone's weights are seeded noise, in the place of the published file."""
+    """VGG has its published weights. AlexNet's are seeded noise, in the place of that file."""
     torch.manual_seed(0)
     models = oracle(f"torchvision.models.{'vgg' if net == 'vgg' else 'alexnet'}", monkeypatch)
     with torch.device("meta"):  # the classifier is large, and not used
         features = (models.vgg16() if net == "vgg" else models.alexnet()).features
     for name, value in features.to_empty(device=CPU).named_parameters():
-        value.data.normal_(0, 0.1 if "bias" in name else (2 / value[0].numel()) ** 0.5)
+        if net == "vgg":
+            value.data.copy_(published_vgg(f"features.{name}"))
+        else:
+            value.data.normal_(0, 0.1 if "bias" in name else (2 / value[0].numel()) ** 0.5)
     published = models.VGG16_Weights if net == "vgg" else models.AlexNet_Weights
     assert published.IMAGENET1K_V1.url.endswith(f"/{FILES[net]}")
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
