@@ -9,6 +9,7 @@ import numpy as np
 from splatlab.data.checks import points_in_view
 from splatlab.data.decode import decode
 from splatlab.data.scene import Photo, Scene
+from splatlab.geometry.sampling import thinned
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _ROUGHLY = 30.0  # against the cameras' distance, where there are no points
 def with_checked_depth(scene: Scene) -> Scene:
     """Floats that Nerfstudio would take for millimetres become scene units if only that fits."""
     photos = [p for i in scene.train_ids if (p := scene.photos[i]).source.depth]
-    sample = photos[:: 1 + len(photos) // _SAMPLED_PHOTOS]
+    sample = thinned(photos, _SAMPLED_PHOTOS)
     ratios = np.concatenate([np.empty(0), *(_ratios(photo, scene) for photo in sample)])
     if not len(ratios):
         if photos:
@@ -52,9 +53,9 @@ def _ratios(photo: Photo, scene: Scene) -> np.ndarray:
     """The map's depths over the points'; without points, over the median camera's distance of 1."""
     depth = np.asarray(decode(photo.source).depth)
     if scene.points_are_random:
-        ratios = depth.ravel()[:: 1 + depth.size // _SAMPLED_POINTS]
+        ratios = thinned(depth.ravel(), _SAMPLED_POINTS)
     else:
-        points = scene.points[:: 1 + len(scene.points) // _SAMPLED_POINTS]
+        points = thinned(scene.points, _SAMPLED_POINTS)
         x, y, z = points_in_view(photo.camera, points).T
         ratios = depth[y.astype(int), x.astype(int)] / z
     return ratios[(ratios > 0) & np.isfinite(ratios)]

@@ -10,6 +10,7 @@ from splatlab.data.messages import counted, listing
 from splatlab.data.readers.capture import NO_POINTS, Capture, Points
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
+from splatlab.geometry.sampling import thinned
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _strays(centers: np.ndarray) -> np.ndarray:
 
 
 def _finite_sample(points: np.ndarray) -> np.ndarray:
-    sample = points[:: 1 + len(points) // 10_000]
+    sample = thinned(points, 10_000)
     return sample[(np.abs(sample) < limits.MAX_COORDINATE).all(1)]
 
 

@@ -12,6 +12,7 @@ from splatlab.errors import require
 from splatlab.geometry.alignment import Similarity
 from splatlab.geometry.bearings import OVERVIEW_SLOPE, Bearings
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.sampling import thinned
 from splatlab.run.saved_splats import SavedSplats
 
 _SAMPLE, _MAX_CAMERAS = 40_000, 500
@@ -32,7 +33,7 @@ class CropBox(NamedTuple):
     def framed(self, saved: SavedSplats, bearings: Bearings) -> Bearings:
         """The same direction of view, on the splats in the box and far enough to show them."""
         inside = saved.gaussians.means[self.holds(saved)]
-        points = inside[:: 1 + len(inside) // _SAMPLE].double().numpy()
+        points = thinned(inside, _SAMPLE).double().numpy()
         focus = np.quantile(points, [0.02, 0.98], axis=0).mean(0)
         radius = np.quantile(np.linalg.norm(points - focus, axis=1), 0.95)
         back = (bearings.eye - bearings.focus) / bearings.distance
@@ -75,7 +76,7 @@ def _looked_at(points: np.ndarray, cameras: Sequence[Camera]) -> np.ndarray:
     distances = KDTree([camera.center for camera in cameras]).query(points)[0]
     points = points[distances <= _FARTHEST * np.median(distances)]
     views = np.zeros(len(points))
-    for camera in cameras[:: 1 + len(cameras) // _MAX_CAMERAS]:
+    for camera in thinned(cameras, _MAX_CAMERAS):
         is_ahead = (points - camera.center) @ camera.cam_to_world[:3, 2] > 0
         pixels = camera.project(points[is_ahead])
         views[is_ahead] += ((pixels > 0) & (pixels < (camera.width, camera.height))).all(1)

@@ -16,6 +16,7 @@ from splatlab.data.decode import decode
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, largest_grid, make_view
 from splatlab.errors import SplatlabError, require
+from splatlab.geometry.sampling import thinned
 from splatlab.models.splat.evaluation import SplatEvaluator
 from splatlab.ops.variants import Op
 from splatlab.run.final_scores import FinalScores, with_protocols_photos
@@ -116,8 +117,8 @@ def _scores(
 def _warn_if_elsewhere(path: Path, gaussians: Gaussians, scene: Scene) -> None:
     if scene.points_are_random:
         return
-    points = scene.points[:: 1 + len(scene.points) // _SAMPLED_POINTS]
-    means = gaussians.means[:: 1 + gaussians.rows // _SAMPLED_SPLATS].numpy()
+    points = thinned(scene.points, _SAMPLED_POINTS)
+    means = thinned(gaussians.means, _SAMPLED_SPLATS).numpy()
     spacing = np.median(KDTree(points).query(points, k=2)[0][:, 1])
     if np.median(KDTree(means).query(points)[0]) > _FAR * spacing:
         log.warning(

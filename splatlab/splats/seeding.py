@@ -15,6 +15,7 @@ from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
 from splatlab.errors import require_within
 from splatlab.geometry import sh
+from splatlab.geometry.sampling import thinned
 from splatlab.splats import stereo
 from splatlab.splats.backdrop import backdrop_seeds
 from splatlab.splats.gaussians import Gaussians
@@ -118,7 +119,7 @@ def _depth_maps(
 ) -> tuple[stereo.DepthMaps, torch.Tensor]:
     """Of some of the training photos, with the median depth `[V]` of the points that each sees."""
     cameras = [scene.photos[index].camera for index in scene.train_ids]
-    points = scene.points[:: 1 + len(scene.points) // _MOST_POINTS]
+    points = thinned(scene.points, _MOST_POINTS)
     chosen = np.unique(np.linspace(0, len(cameras) - 1, config.photos).round().astype(int))
     depths = {int(i): stereo.depths_in_view(cameras[i], points) for i in chosen}
     sources = {i: stereo.choose_sources(cameras[i], d[1], cameras) for i, d in depths.items()}

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from splatlab.errors import SplatlabError, require
 from splatlab.geometry import sh
 from splatlab.geometry.frame import WorldFrame
+from splatlab.geometry.sampling import thinned
 from splatlab.splats.formats.common import Stored, finite, unit_quats, warn_of_dropped
 from splatlab.splats.formats.glb import decode_glb
 from splatlab.splats.formats.placement import Placement, Transform, load_placement, load_transform
@@ -109,7 +110,7 @@ def _decode(path: Path) -> Stored:
 
 def _frame_around(stored: Gaussians, placement: Placement) -> WorldFrame:
     """A frame in which float32 resolves the file's splats."""
-    sample = stored.means[:: 1 + stored.rows // 100_000].numpy()
+    sample = thinned(stored.means, 100_000).numpy()
     points = sample * placement.scale + placement.offset
     center = np.median(points, axis=0)
     radius = float(np.median(np.linalg.norm(points - center, axis=1))) or 1.0
