@@ -1,24 +1,29 @@
 """Warnings about parts of a scene that disagree, or from which nothing can be learnt."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from splatlab.data.decode import Source
 from splatlab.data.inspections import Inspect
 from splatlab.data.messages import counted, listing
 from splatlab.data.options import Alpha
 from splatlab.data.scene import Photo, Scene
+from splatlab.data.world import subject_depths
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera
+from splatlab.geometry.sampling import thinned
 
 log = logging.getLogger(__name__)
 
 _SAMPLED_POINTS = 20_000
 _SAMPLED_PHOTOS = 64
+_FEW_PERCENT = 0.5  # of a photo: less than a subject fills
+_SAME_CAMERA = 5e-4  # in training units and radians: about half a pixel of a thousand
 _UNDISTORTED_SIZES = (0.85, 1.18)  # undistortion resizes by this much, and people by more
 
 
@@ -30,6 +35,13 @@ def check_photos(scene: Scene, inspect: Inspect) -> None:
     _check_masks(train, test, inspect)
     _check_repeats(train, test, inspect)
     _check_sizes([*train, *test], inspect)
+    if scene.points_are_random:
+        _check_axes([*train, *test])
+    _warn(
+        [photo for photo in (*train, *test) if _is_off_center(photo.source)],
+        "The principal point of %s is at or past the edge. Unless they are crops, cx and cy are "
+        "not in pixels, or are for another size.",
+    )
     _warn(
         [photo for photo in (*train, *test) if photo.source.color.turn is not None],
         "Turned %s upright by the EXIF orientation, because only that fits the camera.",
@@ -41,34 +53,40 @@ def check_photos(scene: Scene, inspect: Inspect) -> None:
 
 
 def _check_masks(train: Sequence[Photo], test: Sequence[Photo], inspect: Inspect) -> None:
-    def keeps_nothing(source: Source) -> bool:
+    def kept_share(photo: Photo) -> float:
+        source = photo.source
         if source.alpha is Alpha.ignore and inspect(source.color.path).is_black:
-            return True
-        mask = source.mask and inspect(source.mask.path)
-        return bool(mask and (mask.is_white if source.mask_is_inverted else mask.is_black))
+            return 0
+        bright = inspect(source.mask.path).bright_share if source.mask else 1
+        return 1 - bright if source.mask and source.mask_is_inverted else bright
 
     remedy = "A mask is bright where the photo is kept; data.masks=false goes without masks."
-    if all(keeps_nothing(photo.source) for photo in train):
+    if not any(map(kept_share, train)):
         raise SplatlabError(
             f"The masks hide all of every training photo, so nothing can be learnt. {remedy}"
         )
-    hidden = [photo for photo in (*train, *test) if keeps_nothing(photo.source)]
+    shares = [(photo, kept_share(photo)) for photo in (*train, *test)]
+    hidden = [photo for photo, share in shares if share == 0]
     _warn(hidden, f"The masks hide every pixel of %s. {remedy}")
+    specks = [photo for photo, share in shares if 0 < share < _FEW_PERCENT / 100]
+    _warn(specks, f"The masks keep under {_FEW_PERCENT}%% of %s, and may be inverted. {remedy}")
 
 
 def _check_repeats(train: Sequence[Photo], test: Sequence[Photo], inspect: Inspect) -> None:
-    """The pose finds a copy that was compressed again, if it was not also registered again."""
+    """The camera finds a copy that was resized or compressed again."""
 
-    def marks(photo: Photo) -> tuple[Hashable, ...]:
-        pose = tuple(photo.shot_to_world.round(5).flat)
-        return inspect(photo.source.color.path).checksum, (pose, photo.source.stated_lens)
+    def camera(photo: Photo) -> list[float]:
+        lens = photo.source.stated_lens
+        view = np.divide([lens.fx, lens.cx, lens.cy], 10 * lens.width)  # fitted less exactly
+        return [*photo.shot_to_world[:3].flat, *view]
 
-    trained = {mark: photo.shot for photo in train for mark in marks(photo)}
-    repeats = [
-        f"{photo.shot} = {repeated[0]}"
-        for photo in test
-        if (repeated := [trained[mark] for mark in marks(photo) if mark in trained])
-    ]
+    by_pixels = {inspect(photo.source.color.path).checksum: photo for photo in train}
+    cameras, repeats = KDTree([camera(photo) for photo in train]), []
+    for photo in test:
+        distance, nearest = cameras.query(camera(photo), p=np.inf)
+        by_camera = train[nearest] if distance < _SAME_CAMERA else None
+        if repeated := by_pixels.get(inspect(photo.source.color.path).checksum, by_camera):
+            repeats.append(f"{photo.shot} = {repeated.shot}")
     if repeats:
         log.warning(
             "Held-out photos repeat the pixels or the pose of training photos, so the scores will "
@@ -112,13 +130,30 @@ def _check_sizes(photos: Sequence[Photo], inspect: Inspect) -> None:
             )
 
 
+def _is_off_center(source: Source) -> bool:
+    lens = source.stated_lens
+    return max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > 0.48
+
+
+def _check_axes(photos: Sequence[Photo]) -> None:
+    """Without points, only this shows poses whose z axis was taken the wrong way."""
+    turned = np.stack([photo.shot_to_world for photo in photos]) * [1, -1, -1, 1]
+    is_cut = any(photo.source.cut for photo in photos)
+    if len(photos) > 2 and not is_cut and subject_depths(turned) is not None:
+        log.warning(
+            "The cameras face away from one point. If they were aimed at a subject, the poses "
+            "follow another convention: transforms.json has y up and z back, and COLMAP y down and "
+            "z forward."
+        )
+
+
 def sees_points(photos: Sequence[Photo], points: np.ndarray) -> bool:
     """Whether any photo does. Warns if most do not."""
-    sample = points[:: 1 + len(points) // _SAMPLED_POINTS]
+    sample = thinned(points, _SAMPLED_POINTS)
     shots = [list(views) for _, views in groupby(photos, lambda photo: photo.shot)]
     seeing = [
         any(len(points_in_view(view.camera, sample)) for view in views)
-        for views in shots[:: 1 + len(shots) // _SAMPLED_PHOTOS]
+        for views in thinned(shots, _SAMPLED_PHOTOS)
     ]
     if np.mean(seeing) < 0.5:
         log.warning(

@@ -2,19 +2,27 @@
 
 import io
 import logging
+import os
+import re
 import struct
+import threading
 from functools import lru_cache
+from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 log = logging.getLogger(__name__)
 
 # Code points of ITU-T H.273. Unspecified is 2, and photo viewers show video's curves as sRGB.
 _SRGB_PRIMARIES, _SRGB_CURVES = (1, 2), (13, 1, 2, 6)
+_LINEAR = 8
+_CICP, _PNG_HEAD_BYTES = re.compile(rb"\0\0\0\x04cICP(..)", re.DOTALL), 2**16
 _ADOBE_GAMMA = 563 / 256
 _ADOBE_TO_SRGB = np.array([[1.39836, -0.39836, 0], [0, 1, 0], [0, -0.04293, 1.04293]])  # linear
+
+_thread = threading.local()
 
 
 def to_srgb(image: Image.Image, file: Image.Image) -> Image.Image:
@@ -23,8 +31,8 @@ def to_srgb(image: Image.Image, file: Image.Image) -> Image.Image:
         transform = _transform(profile, image.mode if image.mode in ("L", "CMYK") else "RGB")
         if transform is not None:
             return transform.point(_as(image, transform.input_mode))
-    elif code_points := file.info.get("nclx_profile"):
-        primaries, curve = code_points["color_primaries"], code_points["transfer_characteristics"]
+    elif code_points := _code_points(file):
+        primaries, curve = code_points
         if primaries not in _SRGB_PRIMARIES or curve not in _SRGB_CURVES:
             return _from_code_points(_as(image, "RGB"), primaries, curve)
     elif _is_adobe_rgb(file):
@@ -52,14 +60,31 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if np.abs(change).mean() > 0.5 else None
 
 
+def _code_points(file: Image.Image) -> tuple[int, int] | None:
+    """The primaries and the curve. HEIF and PNG can name them as video does, HDR included."""
+    if stated := file.info.get("nclx_profile"):
+        return stated["color_primaries"], stated["transfer_characteristics"]
+    if not isinstance(file, PngImagePlugin.PngImageFile):
+        return None
+    # FFmpeg writes this chunk into the frames that it takes from a video, and Pillow skips it.
+    with Path(os.fsdecode(file.filename)).open("rb") as stream:
+        if chunk := _CICP.search(stream.read(_PNG_HEAD_BYTES).partition(b"IDAT")[0]):
+            return chunk[1][0], chunk[1][1]
+    is_linear = file.info.get("gamma") == 1 and "srgb" not in file.info
+    return (_SRGB_PRIMARIES[0], _LINEAR) if is_linear else None
+
+
 def _from_code_points(image: Image.Image, primaries: int, curve: int) -> Image.Image:
-    """HEIF can name its colours as video does, HDR included, and FFmpeg converts those."""
     import av
 
+    if not hasattr(_thread, "converter"):  # it keeps a table of colours that is slow to make
+        _thread.converter = av.video.reformatter.VideoReformatter()
     frame = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
     frame.color_primaries = _SRGB_PRIMARIES[0] if primaries in _SRGB_PRIMARIES else primaries
     frame.color_trc = _SRGB_CURVES[0] if curve in _SRGB_CURVES else curve
-    frame = frame.reformat(dst_color_primaries=_SRGB_PRIMARIES[0], dst_color_trc=_SRGB_CURVES[0])
+    frame = _thread.converter.reformat(
+        frame, dst_color_primaries=_SRGB_PRIMARIES[0], dst_color_trc=_SRGB_CURVES[0]
+    )
     return Image.fromarray(frame.to_ndarray())
 
 

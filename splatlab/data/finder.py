@@ -7,21 +7,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from splatlab.data.images import HEIF_SUFFIXES
+from splatlab.data.images import HEIF_SUFFIXES, UNREAD_SUFFIXES
 from splatlab.data.readers.capture import shared_folders
 from splatlab.data.readers.text import decode_text
 from splatlab.errors import SplatlabError
 
 READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".ppm", ".pgm"}
 READABLE |= set(HEIF_SUFFIXES)
-# A capture may name these, while the files that came with it are conversions.
-_ORIGINALS = {".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf"}
 
 
 def stem(name: str) -> str:
     """`name` without its extension, if that is an image's: "frame.001" has none."""
     base, dot, extension = name.rpartition(".")
-    return base if dot and f".{extension.lower()}" in READABLE | _ORIGINALS else name
+    return base if dot and f".{extension.lower()}" in READABLE | UNREAD_SUFFIXES else name
 
 
 class Finder:
@@ -56,7 +54,7 @@ class Finder:
         """`folder` and its reduced copies `folder_K`, the largest first."""
         found = []
         for place in dict.fromkeys(Path(os.path.normpath(root / folder)) for root in self._roots):
-            pattern = re.compile(re.escape(_folded(place.name)) + r"(?:_([1-9][0-9]{0,3}))?")
+            pattern = re.compile(re.escape(folded(place.name)) + r"(?:_([1-9][0-9]{0,3}))?")
             found += sorted(
                 (int(match[1] or 1), place.parent / name)
                 for key, names in self._listing(place.parent).folders.items()
@@ -81,12 +79,12 @@ class Finder:
         if parents[:1] == [""]:
             folder = Path("/")
         for part in filter(None, parents):
-            options = [part] if part == ".." else self._listing(folder).folders.get(_folded(part))
+            options = [part] if part == ".." else self._listing(folder).folders.get(folded(part))
             if not options:
                 return None
             folder = folder / _choose(part, options, folder)
         listing = self._listing(folder)
-        options = listing.files.get(_folded(last)) or listing.images.get(_folded(stem(last)))
+        options = listing.files.get(folded(last)) or listing.images.get(folded(stem(last)))
         # A conversion comes before the HEIC file that it was made from.
         if options and last not in options:
             options = [o for o in options if not o.lower().endswith(HEIF_SUFFIXES)] or options
@@ -117,7 +115,7 @@ class _Listing:
         except (FileNotFoundError, NotADirectoryError):
             return
         for entry in entries:
-            key = _folded(entry.name)
+            key = folded(entry.name)
             if entry.is_dir():
                 self.folders.setdefault(key, []).append(entry.name)
             elif entry.is_file():
@@ -126,7 +124,7 @@ class _Listing:
                     self.images.setdefault(stem(key), []).append(entry.name)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """Equal for names that differ in letter case, or in how their accents are encoded."""
     if not name.isascii():
         name = decode_text(name.encode(errors="surrogateescape"))

@@ -17,6 +17,8 @@ from splatlab.errors import SplatlabError
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
 HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+# A capture may name these, while the files that came with it are conversions.
+UNREAD_SUFFIXES = {".exr", ".dng", ".arw", ".cr2", ".cr3", ".nef", ".raf", ".orf", ".avif", ".jxl"}
 _TURNED_ON_LOADING = ("TIFF", "HEIF")
 
 # Pillow's own limit would refuse the photos of a 200 MP phone.
@@ -45,9 +47,13 @@ class ImageInfo(NamedTuple):
     orientation: int = 1  # EXIF's; from 5 up, the upright photo has the sides swapped
     transparent: bool = False  # some pixel is, and not merely that there is an alpha channel
     samples: str = "color"  # or "integer" or "float", for one channel of 16 bits or more
-    is_black: bool = False  # or wholly transparent: as a mask, it keeps nothing
-    is_white: bool = False
+    bright_share: float = 1.0  # of the pixels, which it would keep as a mask
     checksum: int = 0  # of the pixels, whatever the file's name and metadata
+
+    @property
+    def is_black(self) -> bool:
+        """Or wholly transparent."""
+        return self.bright_share == 0
 
 
 def inspect_image(path: Path) -> ImageInfo:
@@ -62,10 +68,10 @@ def inspect_image(path: Path) -> ImageInfo:
         file.load()
         transparent = file.has_transparency_data and _alpha(file).getextrema()[0] != 255
         samples = {"I": "integer", "F": "float"}.get(file.mode[0], "color")
-        values = _brightness(file)
-        is_black, is_white = not values.any(), bool(values.min() > values.max() / 2)
+        bright = _bright(file)
+        bright_share = np.count_nonzero(bright) / bright.size
         checksum = zlib.crc32(file.tobytes())
-        return ImageInfo(*size, orientation, transparent, samples, is_black, is_white, checksum)
+        return ImageInfo(*size, orientation, transparent, samples, float(bright_share), checksum)
 
 
 def _inspect_array(path: Path) -> ImageInfo:
@@ -96,8 +102,7 @@ def read_color(
 def read_mask(path: Path, *, inverted: bool = False) -> Image.Image:
     """255 where the file is bright or opaque, and 0 elsewhere. Masks of 0 and 1 work too."""
     with _opened(path) as file:
-        values = _brightness(_stored(file))
-    keep = (values > values.max() / 2) != inverted
+        keep = _bright(_stored(file)) != inverted
     return Image.fromarray(keep.view(np.uint8) * np.uint8(255))
 
 
@@ -137,6 +142,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield file
     except UnidentifiedImageError as error:
         known = ", ".join([*FORMATS, "HEIC"])
+        if path.suffix.lower() in UNREAD_SUFFIXES:
+            raise SplatlabError(f"{path}: is not read; convert it to one of {known}") from error
         raise SplatlabError(f"{path}: is damaged, or is none of {known}") from error
     except Image.DecompressionBombError as error:
         raise SplatlabError(
@@ -182,6 +189,12 @@ def _stored(file: Image.Image) -> Image.Image:
 
 def _alpha(image: Image.Image) -> Image.Image:
     return _eight_bit(image).convert("RGBA").getchannel("A")
+
+
+def _bright(image: Image.Image) -> np.ndarray:
+    """`[H, W]` bool"""
+    values = _brightness(image)
+    return values > values.max() / 2
 
 
 def _brightness(image: Image.Image) -> np.ndarray:

@@ -33,7 +33,7 @@ class Inspections:
     """`inspect_image` with a memory, which is stored on leaving the `with` block."""
 
     def __init__(self, scene: Path) -> None:
-        self._name = hashlib.sha256(os.fsencode(scene)).hexdigest()[:32] + "-2.json"
+        self._name = hashlib.sha256(os.fsencode(scene)).hexdigest()[:32] + "-3.json"
         self._stored: dict[str, ImageInfo] = {}
         self._seen: dict[str, ImageInfo] = {}
         with suppress(OSError, ValueError, TypeError):  # absent or damaged: inspect anew

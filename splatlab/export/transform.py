@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from splatlab.data.finder import stem
+from splatlab.data.finder import folded, stem
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
 from splatlab.geometry.alignment import IDENTITY, Similarity
@@ -57,11 +57,11 @@ def _photo(given: str, centers: dict[str, np.ndarray]) -> str:
     """The folder, the extension and the letter case may be left out where one photo fits."""
     if given in centers:
         return given
-    wanted = "/" + given.strip().replace("\\", "/").casefold()
+    wanted = "/" + folded(given.strip().replace("\\", "/"))
     found = [
         name
         for name in centers
-        if any(f"/{form}".casefold().endswith(wanted) for form in (name, stem(name)))
+        if any(f"/{folded(form)}".endswith(wanted) for form in (name, stem(name)))
     ]
     require(len(found) < 2, f"--scale: {given} could be any of {listing(found, 3)}.")
     require(bool(found), f"--scale: no photo is named {given}. There are {listing([*centers], 3)}.")

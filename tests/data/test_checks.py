@@ -17,6 +17,7 @@ from tests.data.captures import (
     POINTS,
     frames,
     load,
+    look_at,
     noise,
     ring,
     save,
@@ -60,11 +61,38 @@ def test_files_from_before_undistortion_are_named(tmp_path, caplog, folder, kind
 
 @pytest.mark.parametrize("same", ["pixels", "pose"])
 def test_a_held_out_photo_that_repeats_a_training_photo_is_named(tmp_path, caplog, same):
-    write_colmap(tmp_path, poses=[ring(4)[i] for i in (0, 1, 0 if same == "pose" else 2, 3)])
+    poses = ring(4)
+    if same == "pose":  # as SfM places a second copy
+        poses[2] = look_at(poses[0][:3, 3] + 2e-4)
+    write_colmap(tmp_path, poses=poses)
     if same == "pixels":
         shutil.copy(tmp_path / "images/a.png", tmp_path / "images/c.png")
     load(tmp_path)
     assert "too high: a.png = c.png." in caplog.text
+
+
+def test_poses_in_other_axes_are_named_without_points_too(tmp_path, caplog):
+    load(write_transforms(tmp_path))
+    assert not caplog.messages
+    opencv = [f | {"transform_matrix": p.tolist()} for f, p in zip(frames(), ring(4), strict=True)]
+    load(write_transforms(tmp_path, transforms(frames=opencv)))
+    assert "The cameras face away from one point" in caplog.text
+
+
+@pytest.mark.parametrize("center", [(0.5, 0.5), (96, 64)])
+def test_a_principal_point_in_other_units_is_named(tmp_path, caplog, center):
+    load(write_transforms(tmp_path, transforms(cx=center[0], cy=center[1])))
+    assert "The principal point of 4 photos" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "kept"), [("masks/b.png", 255), ("images/dynamic_mask_b.png", 0)])
+@pytest.mark.parametrize(("side", "warns"), [(2, True), (6, False)])
+def test_masks_that_keep_almost_nothing(tmp_path, caplog, name, kept, side, warns):
+    mask = np.full((32, 48), 255 - kept, np.uint8)
+    mask[:side, :side] = kept
+    save(write_colmap(tmp_path) / name, mask)
+    load(tmp_path)
+    assert ("The masks keep under 0.5% of 1 photo (b.png)" in caplog.text) == warns
 
 
 def test_masks_that_hide_everything(tmp_path, caplog):

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from tests.data.captures import LEFT_HALF, decoded, load, noise, save, write_colmap, write_model
 
@@ -25,6 +25,12 @@ def display_p3():
         (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
         struct.pack_into(">3i", profile, offset + 8, *(round(value * 65536) for value in xyz))
     return bytes(profile)
+
+
+def png_chunk(kind, content):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(kind, content)
+    return {"pnginfo": chunks}
 
 
 def adobe_rgb_exif():
@@ -48,6 +54,9 @@ def scene_with(root, name, image, **options):
         ("a.png", {"icc_profile": display_p3()}, P3_IN_SRGB),
         ("a.jpg", {"icc_profile": display_p3(), "quality": 100}, P3_IN_SRGB),
         ("a.tif", {"icc_profile": display_p3()}, P3_IN_SRGB),
+        ("a.png", png_chunk(b"cICP", bytes([12, 13, 0, 1])), P3_IN_SRGB),
+        ("a.png", png_chunk(b"gAMA", struct.pack(">I", 100_000)), (229, 133, 110)),
+        ("a.png", png_chunk(b"gAMA", struct.pack(">I", 45_455)), STORED),
         ("a.HEIC", {}, STORED),
         ("a.heic", {"icc_profile": display_p3()}, P3_IN_SRGB),
         ("a.heic", {"color_primaries": 12, "transfer_characteristics": 13}, P3_IN_SRGB),
@@ -97,3 +106,9 @@ def test_a_cut_heic_is_skipped_and_a_missing_decoder_is_named(tmp_path, caplog, 
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     assert load(tmp_path, test_every=0).skipped == ("a.heic",)
     assert "pip install pillow-heif" in caplog.text
+
+
+def test_a_format_that_is_not_read_is_not_called_damaged(tmp_path, caplog):
+    write_model(write_colmap(tmp_path) / "sparse/0", ["a.exr", "b.png", "c.png", "d.png"])
+    (tmp_path / "images/a.exr").write_bytes(b"v/1\x01" + bytes(99))
+    assert load(tmp_path).skipped == ("a.exr",) and "is not read; convert it" in caplog.text
