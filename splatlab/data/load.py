@@ -21,6 +21,7 @@ from splatlab.data.options import SceneOptions
 from splatlab.data.readers import side_files
 from splatlab.data.readers.capture import Capture, Shot
 from splatlab.data.readers.detect import read_capture
+from splatlab.data.readers.unused import name_unused
 from splatlab.data.scene import Photo, Scene
 from splatlab.data.sources import find_sources
 from splatlab.data.split import split_photos
@@ -63,13 +64,11 @@ def _load(path: Path, options: SceneOptions, as_released: bool) -> Scene:
     with Inspections(capture.path) as inspect:
         sources = find_sources(capture, options, frame.scale, inspect)
     usable, skipped = _usable(capture, sources, options, as_released)
-    side_files.warn_of_unread_layers({each.views[0].color.path.parent for each in usable})
+    name_unused(capture, [each.views[0] for each in usable], options)
     if options.depths and not any(each.views[0].depth for each in usable):
         raise SplatlabError(
             f"data.depths is on, but {capture.root} has no depth map for any photo."
         )
-    if not options.depths and any(each.shot.depth for each in usable):
-        log.info("The scene has depth maps, which data.depths=true would load.")
 
     split = split_photos([each.shot.split for each in usable], options, capture.path, as_released)
     owners = [index for index, each in enumerate(usable) for _ in each.views]

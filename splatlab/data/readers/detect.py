@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from splatlab.errors import SplatlabError
 
 log = logging.getLogger(__name__)
 
-VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".3gp")
+VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".m2ts", ".mxf", ".3gp")
 
 # ScanNet++ keeps its JSON files in `nerfstudio`, beside these folders of photos and of masks.
 _SCANNETPP = {
@@ -26,6 +27,7 @@ _SCANNETPP = {
     ],
 }
 _SCANNETPP_FILES = ("nerfstudio/transforms.json", "dslr/nerfstudio/transforms.json")
+_BEYOND_A_MODEL = re.compile(r'"(mask_path|depth_file_path|test_frames|\w{3,5}_filenames|is_bad)"')
 
 _CONVERT = "Convert it with Nerfstudio's `ns-process-data {}`."
 _RAW_EXPORTS = {
@@ -78,9 +80,21 @@ def read_capture(
         model = _largest_model(path / "colmap/sparse")
     if model:
         if json_file:
-            log.info("Using %s; data.reconstruction=%s uses that file.", model, json_file.name)
+            _name_other_choice(model, json_file)
         return colmap.read_colmap(model, scene_root(path))
     return _read_file(json_file or _other_file(path, files), path, photos, as_released)
+
+
+def _name_other_choice(model: Path, json_file: Path) -> None:
+    text = decode_text(json_file.read_bytes()) if json_file.is_file() else ""
+    lost = sorted(set(_BEYOND_A_MODEL.findall(text)))
+    log.log(
+        logging.WARNING if lost else logging.INFO,
+        "Using %s; data.reconstruction=%s uses that file%s.",
+        model,
+        json_file.name,
+        f", with its {listing(lost)}" if lost else "",
+    )
 
 
 def _other_file(folder: Path, files: dict[str, Path]) -> Path:
@@ -161,8 +175,11 @@ def _no_scene(path: Path, files: dict[str, Path]) -> SplatlabError:
     hints = [
         hint for endings, hint in _EXPORT_HINTS.items() if any(n.endswith(endings) for n in files)
     ]
-    places = ("*/transforms*.json", "*/cameras.*", "*/*/cameras.*", "*/*/*/cameras.*")
-    if nearby := sorted(str(f.relative_to(path)) for p in places for f in path.glob(p)):
+    places = ("*/transforms*.json", *("*/" * depth + "cameras.*" for depth in (1, 2, 3, 4)))
+    has_cameras_above = any((path.parent / name).exists() for name in ("sparse", "transforms.json"))
+    if has_cameras_above and path.name.startswith(("images", "sparse")):
+        hints.append(f"The folder above it has cameras: try data.path={path.parent}.")
+    elif nearby := sorted(str(f.relative_to(path)) for p in places for f in path.glob(p)):
         hints.append(f"Check data.path, or set data.reconstruction: there is {listing(nearby)}.")
     elif footage := _footage(path):
         hints.append(_sfm_hint(footage))

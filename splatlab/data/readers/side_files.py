@@ -1,14 +1,15 @@
-"""What tools leave beside the cameras: point clouds, lists of test photos, and files we skip."""
+"""What tools leave beside the cameras: point clouds, and lists of test photos."""
 
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from splatlab.data import limits
-from splatlab.data.finder import stem
+from splatlab.data.finder import folded, stem
 from splatlab.data.messages import counted, listing
 from splatlab.data.readers import colmap
 from splatlab.data.readers.capture import NO_POINTS, Capture, Points, Split
@@ -17,15 +18,22 @@ from splatlab.data.readers.ply import read_ply_points
 from splatlab.data.readers.text import decode_text
 from splatlab.errors import SplatlabError
 from splatlab.geometry.alignment import align_cameras
+from splatlab.geometry.sampling import thinned
 
 log = logging.getLogger(__name__)
 
 _CLOUDS = ("points3d.ply", "sparse_pc.ply", "pointcloud.ply", "point_cloud.ply", "points.ply")
 _MODELS = ("sparse/0", "sparse", "colmap/sparse/0", "colmap", "colmap_sparse/0", "colmap_text")
-_TEST_LISTS = ("test_list.txt", "test.txt", "val_list.txt", "validation_list.txt")
+_CLOUD_SUFFIXES = (".ply", ".las", ".laz", ".e57", ".pcd", ".xyz", ".pts")
+_CLOUD_FOLDERS = ("sparse", "sparse/0", "dense", "dense/0", "colmap", "lidar", "scans")
+_CHOOSE = "data.points=FILE starts from a point cloud, which must be a PLY."
+_TEST_LISTS = ("test_list.txt", "test.txt", "val_list.txt", "validation_list.txt", "val.txt")
+_TRAIN_LISTS = ("train_list.txt", "train.txt")
 _SPLIT_JSON = "train_test_lists.json"  # ScanNet++'s
-_OTHER_SPLITS = ("*.tsv", "split*.json", "dataset.json")
-_OTHER_CAMERAS = ("transforms_test.json", "transforms_val.json")
+_OTHER_SPLITS = re.compile(
+    r".*\.tsv|dataset\.json|splits?|hold=\d+|transforms_(test|val|eval)\.json"
+    r"|(.*[_-])?(splits?|train|test|val|eval)([_-].*)?\.(txt|json|csv)"
+)
 
 
 def find_points(capture: Capture, named: str | None) -> Points:
@@ -34,10 +42,15 @@ def find_points(capture: Capture, named: str | None) -> Points:
         paths = [root / Path(named).expanduser() for root in reversed(capture.roots)]
         return read_ply_points(next(filter(Path.exists, paths), paths[0]))
     if _is_a_cloud(capture.points):
+        # These two are what 3DGS and Nerfstudio call their copies of a model's points.
+        copies = ("points3d.ply", "points3d.txt", "points3d.bin", "sparse_pc.ply")
+        if capture.path.is_dir() and (others := _clouds(capture, but=copies)):
+            log.info("Starting from the model's points, and not %s. %s", listing(others), _CHOOSE)
         return capture.points
-    plys = [path for path in _files(capture).values() if path.suffix.lower() == ".ply"]
-    models = [root / name for root in capture.roots for name in _MODELS] * capture.path.is_file()
-    for path in [*filter(colmap.is_model, models), *(p for p in plys if p.name.lower() in _CLOUDS)]:
+    usual = [path for name, path in _files(capture).items() if name in _CLOUDS]
+    places = [root / name for root in capture.roots for name in _MODELS]
+    candidates = [*filter(colmap.is_model, places), *usual] if capture.path.is_file() else usual
+    for path in candidates:
         try:
             points = _aligned_points(path, capture) if path.is_dir() else read_ply_points(path)
         except SplatlabError as error:
@@ -46,18 +59,31 @@ def find_points(capture: Capture, named: str | None) -> Points:
         if _is_a_cloud(points):
             log.info("Starting from the points of %s.", path)
             return points
-    if others := [path.name for path in plys if path.name.lower() not in _CLOUDS]:
+    if others := _clouds(capture, tried=[*filter(colmap.is_model, [capture.path]), *candidates]):
         log.warning(
-            "%s has no points, and %s is not used. data.points=FILE starts from a point cloud.",
-            capture.path,
-            listing(others),
+            "%s has no points, and %s is not used. %s", capture.path, listing(others), _CHOOSE
         )
     return capture.points
 
 
+def _clouds(capture: Capture, but: Sequence[str] = (), tried: Sequence[Path] = ()) -> list[str]:
+    """Those in the usual places, named from the scene. `tried` holds files and models' folders."""
+    found = []
+    for root in capture.roots:
+        for folder in filter(Path.is_dir, (root / name for name in ("", *_CLOUD_FOLDERS))):
+            for path in sorted(folder.iterdir()):
+                name = path.name.lower()
+                if name.startswith("points3d.") and folder in tried:
+                    continue
+                is_cloud = name.endswith(_CLOUD_SUFFIXES) or name.startswith("points3d.")
+                if is_cloud and name not in but and path not in tried and name[0] != ".":
+                    found.append(path.relative_to(root).as_posix())
+    return found
+
+
 def _is_a_cloud(points: Points) -> bool:
     """Exporters write a placeholder point where a model needs one."""
-    sample = points.xyz[:: 1 + len(points.xyz) // 1000]
+    sample = thinned(points.xyz, 1000)
     return len(np.unique(sample, axis=0)) >= limits.MIN_POINTS
 
 
@@ -88,23 +114,30 @@ def apply_split_lists(capture: Capture) -> None:
     if any(shot.split for shot in capture.shots):
         return
     files = _files(capture)
+    train_list, test_list = (
+        next((files[name] for name in names if name in files), None)
+        for names in (_TRAIN_LISTS, _TEST_LISTS)
+    )
     if path := files.get(_SPLIT_JSON):
         lists = read_json(path)
         train, test = (_json_names(lists, part, path) for part in ("train", "test"))
-    elif path := next((files[name] for name in _TEST_LISTS if name in files), None):
-        train, test = _lines(files.get("train_list.txt")), _lines(path)
-    elif path := files.get("train_list.txt"):
-        train, test = _lines(path), []
+    elif path := test_list or train_list:
+        train, test = _lines(train_list), _lines(test_list)
     else:
-        unread = [p for p in files.values() if any(map(p.match, _OTHER_SPLITS + _OTHER_CAMERAS))]
-        if names := [p.name for p in unread if p != capture.path]:
-            log.warning("No split is read from %s: data.test_every applies.", listing(names))
+        entries = {*files.values(), *(p for root in capture.roots for p in root.glob("split*/"))}
+        unread = [
+            p.name for p in entries - {capture.path} if _OTHER_SPLITS.fullmatch(p.name.lower())
+        ]
+        if unread:
+            log.warning(
+                "No split is read from %s: data.test_every applies.", listing(sorted(unread))
+            )
         return
 
     # A list may give a name with or without its folders and extension.
     by_ending: dict[str, list[str]] = {}
     for name in [*(shot.name for shot in capture.shots), *capture.rejected]:
-        steps = stem(name.casefold()).split("/")
+        steps = _ending(name).split("/")
         for start in range(len(steps)):
             by_ending.setdefault("/".join(steps[start:]), []).append(name)
     matches = {entry: by_ending.get(_ending(entry), []) for entry in (*train, *test)}
@@ -135,7 +168,8 @@ def assign_split(capture: Capture, train: set[str], test: set[str]) -> None:
 
 
 def _ending(entry: str) -> str:
-    return stem(entry.replace("\\", "/").removeprefix("./").casefold())
+    path = entry.replace("\\", "/").replace("\N{NO-BREAK SPACE}", " ").strip()
+    return stem(folded(path.removeprefix("./")))
 
 
 def _lines(path: Path | None) -> list[str]:
@@ -151,18 +185,11 @@ def _json_names(lists: object, part: str, path: Path) -> list[str]:
     return names
 
 
-def warn_of_unread_layers(photo_folders: Iterable[Path]) -> None:
-    """Instant NGP's separate alpha images and per-pixel rays."""
-    patterns = ("*.alpha.*", "rays_*.dat")
-    files = sorted(file.name for place in photo_folders for p in patterns for file in place.glob(p))
-    if files:
-        log.warning("These files beside the photos are not used: %s.", listing(files))
-
-
 def _files(capture: Capture) -> dict[str, Path]:
-    """By name in lower case: those in the model's folder, and then in the scene's."""
+    """By name in lower case: those in the model's folder, in `sparse`, and then in the scene's."""
     files: dict[str, Path] = {}
-    for folder in filter(Path.is_dir, (capture.path, *capture.roots)):
+    sparse = [capture.path.parent] * (capture.path.parent.name == "sparse")
+    for folder in filter(Path.is_dir, (capture.path, *sparse, *capture.roots)):
         for path in filter(Path.is_file, sorted(folder.iterdir())):
             files.setdefault(path.name.lower(), path)
     return files

@@ -61,6 +61,8 @@ def test_a_model_beside_the_json_file_gives_its_points_in_that_files_coordinates
     ("file", "text"),
     [
         ("sparse/0/test.txt", "b.png\r\n\r\nD.JPG\r\n"),
+        ("sparse/test.txt", "b.png\nd.png"),
+        ("val.txt", "b.png\nd.png"),
         ("test_list.txt", "\ufeffb\nd\n"),
         ("train_test_lists.json", '{"train": ["a.png", "c.png"], "test": ["b.png", "d.png"]}'),
     ],
@@ -71,11 +73,52 @@ def test_a_list_of_test_photos_is_the_split(tmp_path, file, text):
     assert (scene.train_ids, scene.test_ids) == ((0, 2), (1, 3))
 
 
-@pytest.mark.parametrize("file", ["brandenburg.tsv", "images/a.png.alpha.png", "images/rays_a.dat"])
-def test_a_side_file_that_is_not_read_is_named(tmp_path, caplog, file):
-    (write_colmap(tmp_path) / file).touch()
+def test_a_list_finds_names_whose_accents_are_encoded_otherwise(tmp_path):
+    scene = write_colmap(tmp_path, ("a.png", "b é.png", "c.png", "d.png"))
+    test = ["b\N{NO-BREAK SPACE}e\N{COMBINING ACUTE ACCENT}.png", " d.png "]
+    (scene / "train_test_lists.json").write_text(json.dumps({"test": test}))
+    assert load(scene).test_ids == (1, 3)
+
+
+def test_a_list_of_training_photos_leaves_the_others_out(tmp_path):
+    (write_colmap(tmp_path) / "train.txt").write_text("a.png\nb.png")
+    (tmp_path / "test.txt").write_text("c.png")
+    scene = load(tmp_path)
+    assert (scene.train_ids, scene.test_ids) == ((0, 1), (2,))
+
+
+@pytest.mark.parametrize(
+    ("file", "said"),
+    [
+        ("brandenburg.tsv", "No split is read from brandenburg.tsv"),
+        ("splits/test.txt", "No split is read from splits"),
+        ("test_images.txt", "No split is read from test_images.txt"),
+        ("test.txt", "test.txt names none of the photos"),
+        ("images/a.png.alpha.png", "not used: a.png.alpha.png"),
+        ("images/rays_a.dat", "not used: rays_a.dat"),
+        ("images/e.png", "has no camera for 1 photo: e.png"),
+        ("sky_masks/a.png", "Not used as masks: sky_masks"),
+        ("depths/a.png", "data.depths=true would load"),
+        ("dense/fused.ply", "has no points, and dense/fused.ply is not used"),
+        ("scan.laz", "has no points, and scan.laz is not used"),
+    ],
+)
+def test_a_side_file_that_is_not_read_is_named(tmp_path, caplog, file, said):
+    caplog.set_level("INFO", "splatlab")
+    (write_colmap(tmp_path, points=POINTS[:0]) / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
     load(tmp_path)
-    assert file.rpartition("/")[2] in caplog.text
+    assert len(caplog.messages) == 1 and said in caplog.text
+
+
+def test_what_a_model_lacks_of_the_json_file_beside_it_is_named(tmp_path, caplog):
+    load(write_transforms(write_colmap(tmp_path), transforms(test_filenames=["images/c.png"])))
+    assert "uses that file, with its test_filenames" in caplog.text
+
+
+def test_the_folder_of_photos_is_no_scene_but_points_to_it(tmp_path):
+    with pytest.raises(SplatlabError, match="The folder above it has cameras"):
+        load(write_colmap(tmp_path) / "images")
 
 
 def test_a_key_that_is_not_read_is_named(tmp_path, caplog):
