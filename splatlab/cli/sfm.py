@@ -35,10 +35,15 @@ def register(commands: Commands) -> None:
         default="SIMPLE_RADIAL",
         metavar="MODEL",
         help="SIMPLE_RADIAL (the default), OPENCV for a wide lens, OPENCV_FISHEYE for an action "
-        "camera, EQUIRECTANGULAR for 360° panoramas, or SIMPLE_PINHOLE for renders",
+        "camera, EQUIRECTANGULAR to take 2:1 photos for panoramas, or SIMPLE_PINHOLE for renders",
     )
     add("--all-pairs", action="store_true", help="match all with all, also above 50 photos; slow")
-    add("--mask", type=user_path, metavar="FILE", help="for all photos that have none of their own")
+    add(
+        "--mask",
+        type=user_path,
+        metavar="FILE",
+        help="for all photos that have none of their own; upright, and of their shape",
+    )
     add(
         "--mapper",
         choices=["auto", "global", "incremental"],

@@ -28,6 +28,7 @@ _SHORTEST_SIDE = 64
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 _HIDDEN = re.compile(r"\..*|__MACOSX|@eaDir")
 _MASKS = re.compile(r"masks?(_\d+)?", re.IGNORECASE)
+_OTHER_MASKS = re.compile(r".*[ _-]masks?|masks?[ _-].*", re.IGNORECASE)
 _BESIDE_IMAGES = re.compile(r"images_\d+|depths?(_\d+)?")
 _CONVERT = "RAW photos are not read. Convert them to JPEG, and keep their EXIF."
 
@@ -73,9 +74,10 @@ def _contents(folder: Path) -> Contents:
     for parent, folders, files in os.walk(folder, onerror=unreadable):
         here, is_scene = Path(parent).relative_to(folder), "images" in folders
         for name in list(folders):
+            is_layer = _OTHER_MASKS.fullmatch(name) or (is_scene and _BESIDE_IMAGES.fullmatch(name))
             if _HIDDEN.fullmatch(name) or _MASKS.fullmatch(name):
                 folders.remove(name)
-            elif Path(parent, name).is_symlink() or (is_scene and _BESIDE_IMAGES.fullmatch(name)):
+            elif is_layer or Path(parent, name).is_symlink():
                 folders.remove(name)
                 others.append(f"{here / name}/")
         for path in (here / name for name in files if not _HIDDEN.fullmatch(name)):
@@ -114,13 +116,15 @@ def _with_masks(folder: Path, names: list[str]) -> dict[str, Path | None]:
     masks: dict[Path, Path | None] = {}
     for root, photos in by_root.items():
         inside = [photo.relative_to(root).as_posix() for photo in photos]
+        if not shared_folders(inside):  # such as a preview that lies beside `images`
+            inside = [name.removeprefix("images/") for name in inside]
         masks |= zip(photos, find_masks(Finder(root), inside, photos), strict=True)
     are_masks = set(masks.values())
     return {n: masks[path] for n, path in zip(names, paths, strict=True) if path not in are_masks}
 
 
 def _holds_masks(folder: Path) -> bool:
-    return any((folder / name).is_dir() for name in ("masks", "mask"))
+    return any(path.name.lower() in ("masks", "mask") for path in folder.glob("*/"))
 
 
 def _ends(name: str, suffixes: Iterable[str]) -> bool:

@@ -87,9 +87,16 @@ def test_cameras_are_told_apart_by_exif_or_else_by_folder(folder, staging):
 
 
 def test_a_scenes_masks_and_reduced_copies_are_no_photos(folder, staging):
-    for name in ("images", "images_2", "masks"):
+    for name in ("images", "images_2", "masks", "sky_masks"):
         save(folder / name / "a.png")
     assert [photo.name for photo in stage_photos(folder, staging)] == ["a.png"]
+
+
+def test_a_picture_beside_the_photos_does_not_cost_them_their_masks(folder, staging):
+    for name in ("images/a.jpg", "masks/a.png", "preview.jpg"):
+        save(folder / name)
+    stage_photos(folder, staging)
+    assert (staging.folder / "masks/images/a.jpg.png").exists()
 
 
 @pytest.mark.parametrize(
@@ -98,6 +105,7 @@ def test_a_scenes_masks_and_reduced_copies_are_no_photos(folder, staging):
         ("images/a.jpg", "masks/a.png", "."),
         ("images/b/a.jpg", "masks/b/a.jpg.png", "images"),
         ("day/images/a.jpg", "day/masks/a.png", "."),
+        ("day/images/a.jpg", "day/Masks/a.png", "."),
         ("a.jpg", "masks/a.png", "."),
         ("a.jpg", "a_mask.png", "."),
     ],
