@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from PIL import Image
 
@@ -92,6 +93,9 @@ def _build(folder: Path, cameras: list[Camera], options: DemoOptions, device: st
     for name, camera, lens, response in zip(names, cameras, lenses, responses, strict=True):
         photo = capture.photograph(camera, response, device, options.backdrop, lens)
         Image.fromarray(photo).save(folder / "images" / name, compress_level=1)
+    if device == "cuda":  # or tracing would count towards the peak of the run that came first
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     stated = capture.misplaced(cameras, options.pose_noise)
     points, colors = capture.seed_points(cameras, options.backdrop)
     write_colmap(folder / "sparse" / "0", names, stated, points, colors, lenses)

@@ -18,7 +18,7 @@ _HELD_OUT_EVERY = 8
 _DISTANCE = 3.4
 _FOCAL = 1.15  # in photo widths
 _SEED_POINTS = 1400
-_RAYS_AT_ONCE = 2**18
+_RAYS_AT_ONCE = {"cpu": 2**18, "cuda": 2**21}  # a GPU's time goes into launching kernels
 # Five samples a pixel, no two in one row or column.
 _SUBPIXELS = ((0.1, 0.3), (0.3, 0.9), (0.5, 0.5), (0.7, 0.1), (0.9, 0.7))
 
@@ -61,7 +61,7 @@ def photograph(
     corners = torch.stack(torch.meshgrid(columns, rows, indexing="xy")).flatten(1)
     subpixels = torch.tensor(_SUBPIXELS, device=device).T[..., None]
     parts = []
-    for part in corners.split(_RAYS_AT_ONCE // len(_SUBPIXELS), 1):
+    for part in corners.split(_RAYS_AT_ONCE[device] // len(_SUBPIXELS), 1):
         samples, _ = _trace_pixels(lens, pose, (part[:, None] + subpixels).flatten(1), backdrop)
         parts.append(samples.unflatten(1, (len(_SUBPIXELS), -1)).mean(1))
     light = torch.cat(parts, 1)

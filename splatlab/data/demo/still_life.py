@@ -26,7 +26,8 @@ _BLUE, _PLUM, _LEAF = (0.24, 0.42, 0.82), (0.62, 0.36, 0.66), (0.50, 0.74, 0.36)
 
 
 def _column(values: tuple[float, float, float], like: Tensor) -> Tensor:
-    return like.new_tensor(values)[:, None]
+    """`like.new_tensor` would wait for the GPU, which is slow while other programs use it."""
+    return torch.tensor(values, dtype=like.dtype)[:, None].to(like.device, non_blocking=True)
 
 
 def _smoothstep(x: Tensor, start: float, end: float) -> Tensor:
