@@ -1,5 +1,6 @@
 """Density and colour as functions of position: a hash grid, then small MLPs."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -91,18 +92,24 @@ class RadianceField(DensityField):
             return torch.cat(colors), torch.cat(densities)
         features = self._features(positions)
         logits = self.color(torch.cat([_padded(views), features], 1))
-        return logits[:count, :3].float().sigmoid(), _density(features, count)
+        return _corner(logits, count, 3).float().sigmoid(), _density(features, count)
 
 
 def _density(features: Tensor, count: int) -> Tensor:
-    return (features[:count, 0].float() - 1).clamp_max(_LARGEST_LOG_DENSITY).exp()
+    logs = _corner(features, count, 1).squeeze(1).float() - 1
+    return F.hardtanh(logs, -math.inf, _LARGEST_LOG_DENSITY).exp()  # a clamp, with one op backward
+
+
+def _corner(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """`matrix[:rows, :columns]`, whose backward pass would fill a matrix for each of the slices."""
+    return matrix.as_strided((rows, columns), matrix.stride())
 
 
 def _padded(rows: Tensor) -> Tensor:
     """Up to 3% more rows, so that sizes recur: cuBLAS searches anew for each new one."""
     count = rows.shape[0]
     extra = -count % max(_NARROWEST, 1 << max(count.bit_length() - 6, 0))
-    return F.pad(rows, (0, 0, 0, extra)) if extra else rows
+    return torch.cat([rows, rows.detach()[:1].expand(extra, -1)]) if extra else rows
 
 
 def _monomials(directions: Tensor) -> Tensor:

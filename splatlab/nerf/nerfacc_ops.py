@@ -79,28 +79,28 @@ def traverse_torch(
     return Samples(ray_ids[occupied], distances[occupied])
 
 
-def weigh_cuda(
-    samples: Samples, lengths: Tensor | float, densities: Tensor, rays: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample's weight, transmittance and alpha `[N]`. Only a step's length matters to them."""
-    return nerfacc.render_weight_from_density(
-        0.0, lengths, densities, samples.packed_info, samples.ray_ids, rays
-    )
+def sum_before_cuda(samples: Samples, values: Tensor, rays: int) -> Tensor:
+    """For each sample, the sum of `values [N]` over the samples before it on its ray."""
+    packed_info = samples.packed_info
+    if packed_info is None:
+        packed_info = _pack(samples.ray_ids, rays)
+    return nerfacc.exclusive_sum(values, packed_info)
 
 
-def weigh_torch(
-    samples: Samples, lengths: Tensor | float, densities: Tensor, rays: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def sum_before_torch(samples: Samples, values: Tensor, rays: int) -> Tensor:
     """Through NerfAcc's batched path, with every ray padded to the longest."""
     ray_ids = samples.ray_ids
-    counts = torch.bincount(ray_ids, minlength=rays)
-    places = (
-        torch.arange(len(ray_ids), device=ray_ids.device) - (counts.cumsum(0) - counts)[ray_ids]
-    )
-    depths = densities.new_zeros(rays, int(counts.max()))
-    depths[ray_ids, places] = densities * lengths
-    weights, transmittances, alphas = nerfacc.render_weight_from_density(0.0, 1.0, depths)
-    return weights[ray_ids, places], transmittances[ray_ids, places], alphas[ray_ids, places]
+    starts, counts = _pack(ray_ids, rays).unbind(1)
+    places = torch.arange(len(ray_ids), device=ray_ids.device) - starts[ray_ids]
+    padded = values.new_zeros(rays, int(counts.max()))
+    padded[ray_ids, places] = values
+    return nerfacc.exclusive_sum(padded)[ray_ids, places]
+
+
+def _pack(ray_ids: Tensor, rays: int) -> Tensor:
+    """As `nerfacc.pack_info`, in fewer ops, and with the contiguous columns that its scans need."""
+    bounds = torch.searchsorted(ray_ids, torch.arange(rays + 1, device=ray_ids.device))
+    return torch.stack([bounds[:-1], bounds.diff()]).T
 
 
 def resample_cuda(edges: Tensor, cdf: Tensor, count: int, jitter: bool) -> Tensor:

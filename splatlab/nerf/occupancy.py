@@ -23,7 +23,7 @@ class OccupancyMarcher(Marcher):
         self._near, self._bounded = config.near, bounded
         self._cone_angle = 0.0 if bounded else options.cone_angle
         self._traverse = nerfacc_ops.traverse_cuda if on_gpu else nerfacc_ops.traverse_torch
-        self._weigh = nerfacc_ops.weigh_cuda if on_gpu else nerfacc_ops.weigh_torch
+        self._sum_before = nerfacc_ops.sum_before_cuda if on_gpu else nerfacc_ops.sum_before_torch
         cube, cascades = [-1.0] * 3 + [1.0] * 3, 1 if bounded else options.cascades
         self.grid = nerfacc.OccGridEstimator(cube, options.resolution, cascades)
         self.register_buffer("least_alpha", torch.zeros(()))
@@ -39,10 +39,11 @@ class OccupancyMarcher(Marcher):
     ) -> Marched:
         rays, views = origins.shape[0], field.encode_directions(directions)
         with torch.no_grad():
-            near = origins.new_full((rays,), self._near)
-            if step is not None:
+            if step is None:
+                near = origins.new_full((rays,), self._near)
+            else:
                 self._update_grid(field, step)
-                near.uniform_(self._near, self._near + self._config.step)
+                near = origins.new_empty(rays).uniform_(self._near, self._near + self._config.step)
             with stage("render/nerfacc traverse"):
                 options = (self._config.step, self._cone_angle)
                 probes = self._traverse(origins, directions, self.grid, near, *options)
@@ -53,7 +54,8 @@ class OccupancyMarcher(Marcher):
             positions = _positions(origins, directions, samples)
             colors, densities = field(positions, views.index_select(0, ray_ids))
         with stage("render/nerfacc composite"):
-            weights, _, _ = self._weigh(samples, step_lengths(distances, *options), densities, rays)
+            reaching, log_passing = self._light(samples, densities, rays)
+            weights = reaching * (1 - log_passing.exp())
 
             def summed(values: Tensor | None) -> Tensor:
                 return nerfacc.accumulate_along_rays(weights, values, ray_ids, rays)
@@ -84,13 +86,18 @@ class OccupancyMarcher(Marcher):
         with stage("render/probe"):
             densities = field.density(_positions(origins, directions, probes))
         with stage("render/nerfacc visibility"):
-            lengths = step_lengths(probes.distances, self._config.step, self._cone_angle)
-            _, transmittances, alphas = self._weigh(probes, lengths, densities, origins.shape[0])
-            hidden = transmittances < self._config.least_transmittance
+            reaching, log_passing = self._light(probes, densities, origins.shape[0])
+            hidden = reaching < self._config.least_transmittance
             if not self._bounded:
-                hidden |= alphas < self.least_alpha
+                hidden |= 1 - log_passing.exp() < self.least_alpha
             kept = hidden.logical_not_().nonzero().squeeze(1)  # a NaN stays, for the loss to show
             return Samples(probes.ray_ids[kept], probes.distances[kept])
+
+    def _light(self, samples: Samples, densities: Tensor, rays: int) -> tuple[Tensor, Tensor]:
+        """`[N]` each: the transmittance up to a sample, and the log of that through it."""
+        lengths = step_lengths(samples.distances, self._config.step, self._cone_angle)
+        log_passing = densities * -lengths
+        return self._sum_before(samples, log_passing, rays).exp(), log_passing
 
 
 def _positions(origins: Tensor, directions: Tensor, samples: Samples) -> Tensor:

@@ -86,8 +86,8 @@ class ProposalMarcher(Marcher):
             with stage("render/probe"), torch.set_grad_enabled(learns):
                 starts, ends, middles = _distances(edges)
                 densities = proposal.density(_positions(origins, directions, middles))
-                densities = densities.view_as(middles)
-                cdf = _cdf(nerfacc.render_transmittance_from_density(starts, ends, densities)[0])
+                log_passing = densities.view_as(middles) * (starts - ends)
+                cdf = _cdf(nerfacc.exclusive_sum(log_passing).exp())
             rounds.append((edges, cdf))
         with stage("render/nerfacc resample"):
             return self._resample(edges, cdf.detach(), self._config.final_samples, jitter), rounds

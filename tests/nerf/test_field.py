@@ -109,6 +109,25 @@ def test_a_known_ball_is_rendered_where_it_is(marching, bounded, device, monkeyp
         assert marched.samples_by_ray()[3] == 0
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_marching_through_even_fog_follows_the_rendering_equation(device, monkeypatch):
+    if device == "cuda":
+        load_nerfacc()
+    config = NerfConfig(field=SMALL, occupancy=OccupancyConfig(resolution=4, step=0.1))
+    box = SceneBox(np.zeros(3), 1.0, bounded=True)
+    nerf = SceneField(config, box, Marching.occupancy, PLAIN, torch.device(device))
+    nerf.marcher.grid.binaries[:] = True
+    density = torch.tensor(0.7, device=device, requires_grad=True)
+    monkeypatch.setattr(nerf.field, "density", lambda at: density.expand(len(at)))
+    monkeypatch.setattr(nerf.field, "forward", lambda at, _: (at, density.expand(len(at))))
+
+    origins = torch.tensor([[0, 0, -3.0], [0, 9, -3], [0, 0, 0]], device=device)
+    marched = nerf(origins, F.normalize(origins.new_tensor([[1e-4, 1e-4, 1]] * 3)))
+    wanted = 1 - (-density * origins.new_tensor([2, 0, 0.9])).exp()  # the last starts at `near`
+    grads = [torch.autograd.grad(opacity.sum(), density) for opacity in (marched.opacity, wanted)]
+    torch.testing.assert_close((marched.opacity, grads[0]), (wanted, grads[1]), atol=1e-4, rtol=0)
+
+
 def test_the_proposal_losses_equal_their_definitions():
     torch.manual_seed(0)
     fine, coarse = (

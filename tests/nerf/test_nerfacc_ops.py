@@ -31,8 +31,8 @@ def traverse(request):
     return request.param
 
 
-@cases(ops.weigh_torch, ops.weigh_cuda)
-def weigh(request):
+@cases(ops.sum_before_torch, ops.sum_before_cuda)
+def sum_before(request):
     return request.param
 
 
@@ -95,21 +95,18 @@ def test_nerfacc_marches_as_far_through_random_grids_as_the_reference(cascades, 
     assert (covered[0] - covered[1]).abs().mean() < 0.03 * covered[1].mean()
 
 
-def test_weights_follow_the_rendering_equation(weigh):
-    weigh, device = weigh
-    counts = [3, 0, 70, 1, 0]
+def test_each_ray_sums_its_own_earlier_samples(sum_before):
+    sum_before, device = sum_before
+    counts = [0, 3, 0, 70, 1, 0]
     ray_ids = torch.repeat_interleave(torch.tensor(counts, device=device))
-    densities = torch.rand(74, device=device).requires_grad_()
-    lengths, pull = torch.rand(2, 74, device=device)
-    weights, transmittances, alphas = weigh(Samples(ray_ids, lengths), lengths, densities, 5)
+    values = torch.rand(74, device=device).requires_grad_()
+    distances, pull = torch.rand(2, 74, device=device)
+    found = sum_before(Samples(ray_ids, distances), values, 6)
 
-    passing = (-densities * lengths).exp()
-    reaching = torch.cat([part.cumprod(0) / part for part in passing.split(counts)])
-    torch.testing.assert_close((transmittances, alphas), (reaching, 1 - passing))
-    grads = (torch.autograd.grad(w, densities, pull) for w in (weights, reaching * (1 - passing)))
-    torch.testing.assert_close(*grads)
-    none = Samples(ray_ids[:0], lengths[:0])
-    assert weigh(none, STEP, densities[:0], 5)[0].shape == (0,)
+    wanted = torch.cat([part.cumsum(0) - part for part in values.split(counts)])
+    grads = [torch.autograd.grad(sums, values, pull) for sums in (found, wanted)]
+    torch.testing.assert_close((found, grads[0]), (wanted, grads[1]), atol=1e-4, rtol=0)
+    assert sum_before(Samples(ray_ids[:0], distances[:0]), values[:0], 6).shape == (0,)
 
 
 def test_resampling_follows_the_cdf(resample):

@@ -68,6 +68,7 @@ def test_it_learns_the_demo_with_a_steady_number_of_samples(
 
 
 @pytest.mark.parametrize("accelerator", DEVICES)
+@pytest.mark.slow
 def test_the_corrections_undo_the_demos_flaws(tmp_path, accelerator):
     flaws = ["data.demo.exposure=0.5", "data.demo.pose_noise=0.03", "trainer.max_steps=300"]
     mends = ["model.bilagrid=true", "model.pose_opt=true", f"trainer.accelerator={accelerator}"]
@@ -111,6 +112,21 @@ def test_a_gpu_run_resumes_and_scores_alike_on_a_cpu(scene, tmp_path, marching):
     metrics = runs.resume(tmp_path, "trainer.max_steps=12", "data.rays.source=generated")
     on_cpu = evaluate(tmp_path, ["trainer.accelerator=cpu"])["mean"]["psnr"]
     assert metrics["steps"] == 12 and on_cpu == pytest.approx(metrics["psnr"], abs=0.2)
+
+
+@pytest.mark.gpu
+def test_outgrown_buffers_do_not_stay_in_torchs_cache(scene, tmp_path):
+    reserved = []
+
+    def outgrow(module):
+        for megabytes in range(100, 260, 10):
+            torch.empty(megabytes * 2**20, dtype=torch.uint8, device=module.model.device)
+        reserved.append(torch.cuda.memory_reserved())
+
+    later = runs.At(40, lambda _: reserved.append(torch.cuda.memory_reserved()))
+    settings = ["trainer.accelerator=gpu", "trainer.max_steps=41", "trainer.val_check_interval=0"]
+    run(scene, tmp_path, *settings, callbacks=[runs.At(2, outgrow), later])
+    assert reserved[1] < reserved[0] / 2, reserved
 
 
 def test_the_correction_that_splats_take_trains_on_rays_and_is_saved(scene, tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from splatlab.metrics import EvaluatedView
 from splatlab.models.nerf.build import build_model, open_scenes
 from splatlab.models.nerf.data_module import RayDataModule
 from splatlab.models.nerf.evaluation import evaluate_field
+from splatlab.models.nerf.gpu_cache import trim_cache
 from splatlab.models.nerf.model import NerfModel
 from splatlab.ops.variants import NerfKernels
 from splatlab.splats.gaussians import Gaussians
@@ -32,6 +33,7 @@ from splatlab.training.run_module import RunModule
 log = logging.getLogger(__name__)
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_STEPS_BETWEEN_TRIMS = 32  # so that refilling the cache cannot take much of the time
 
 
 class NerfModule(RunModule):
@@ -81,6 +83,8 @@ class NerfModule(RunModule):
         return cls(model, views, kernels, photos_by_scene)
 
     def update(self, batches: list[RayBatch]) -> StepRecord:
+        if self.model.steps_done % _STEPS_BETWEEN_TRIMS == 0:
+            trim_cache(self.model.device)
         return StepRecord(self.model.steps_done, (), self.model.update(batches))
 
     def load_photos(self) -> None:
@@ -89,6 +93,7 @@ class NerfModule(RunModule):
         self.data.cache.warm()
 
     def evaluate(self, view: View) -> EvaluatedView:
+        trim_cache(self.model.device)
         scene = [view.photo_id in ids for ids in self._photos_by_scene.values()].index(True)
         return evaluate_field(
             self.model.fields[scene], view, self.model.evaluation_background(scene)
