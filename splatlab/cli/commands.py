@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class Commands:
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        # argparse would take the values in `--crop -1,-1,-1,1,1,1` and `--up -y` for options.
+        parser._negative_number_matcher = re.compile(r"-(\.?\d|[xyz]$)", re.IGNORECASE)
         parser.set_defaults(run=run)
         return parser
 

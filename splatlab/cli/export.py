@@ -1,7 +1,6 @@
 """`splatlab export`."""
 
 import argparse
-import re
 from contextlib import suppress
 from dataclasses import fields
 
@@ -31,8 +30,6 @@ def register(commands: Commands) -> None:
     summary = "write splats and cameras for other tools, or a page to send"
     parser = commands.add("export", summary, _export, _HELP)
     reads_splats(parser)
-    # Before Python 3.14, argparse would take the box -1,-1,-1,1,1,1 for an option.
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
     add = parser.add_argument
     add("--format", type=_formats, metavar="A,B", help=f"to write ({','.join(DEFAULT_FORMATS)})")
     add("--out", type=user_path, metavar="DIR", help="the folder for the files (RUN/export)")

@@ -41,10 +41,15 @@ def register(commands: Commands) -> None:
         help="FILE.mp4, .png or .jpg, or a folder of stills",
     )
     add("--frames", type=int, metavar="N", help="spread N frames evenly along the path")
-    add("--only", type=int, metavar="K", help="render frame K alone, counting from 0")
+    add("--only", type=int, metavar="K", help="render frame K alone, counting from 0 (a still: 0)")
     add("--fps", type=float, help="frames a second of a video (the camera path's, or 30)")
     add("--width", type=int, metavar="PX", help="of a frame (the cameras'; a video fits 1920)")
-    add("--height", type=int, metavar="PX", help="either alone keeps the frame's shape")
+    add(
+        "--height",
+        type=int,
+        metavar="PX",
+        help="either alone keeps the frame's shape; both keep the vertical field of view",
+    )
     add("--depth", action="store_true", help="show depth; stills also get its values, as .npy")
     add("--panorama", action="store_true", help="make each frame a level 360° panorama")
     add_up(parser)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from splatlab import __version__
 from splatlab.cli.commands import Commands, user_path
 from splatlab.cli.results import summarise
 from splatlab.errors import require
@@ -21,11 +22,12 @@ log = logging.getLogger(__name__)
 _TRAIN_HELP = """\
 common overrides (--cfg prints every key):
   data.path=DIR            a COLMAP or transforms.json scene; without it, the built-in demo
-  recipe=preview|quality   sooner or better than the default, fast; reference is gsplat's
+  recipe=NAME              preview, fast (the default), quality, or reference for gsplat's settings
   data.grid=N|auto         train in N×N tiles
   data.downscale=K         at 1/K of the cameras' size
   tiling=exact|per_tile    one update a photo, or one a tile
-  strategy=guided|mcmc     or default: densification; strategy.max_gaussians=N caps it
+  strategy=NAME            the densification: guided, mcmc or default
+  strategy.max_gaussians=N the most splats
   kernels=auto|fused|stock splatlab's CUDA kernels, or only gsplat's and torch's
   model=nerf               a NeRF in place of splats
   model.bilagrid=true      correct each photo's colours with a bilateral grid
@@ -33,7 +35,7 @@ common overrides (--cfg prints every key):
   trainer.max_steps=N      the run's length
   trainer.devices=N        share each photo's tiles among N GPUs; also trainer.num_nodes
   viewer=true              follow the run in a browser
-  logger=wandb|csv         or tensorboard; wandb is offline until you `wandb login`
+  logger=NAME              csv, tensorboard, or wandb, which is offline until you `wandb login`
   out=DIR                  the run's folder; by default under outputs/
   overwrite=true           replace the run that is in it
   resume=PATH              continue from a run folder or a checkpoint
@@ -66,6 +68,7 @@ def register(commands: Commands) -> None:
     add("-cp", "--config-path", metavar="DIR", help="also find configs here, before splatlab's")
     add("-cn", "--config-name", default="config", metavar="NAME", help="the primary config")
     add("-sc", "--shell-completion", action="store_true", help="with install=bash, fish or zsh")
+    add("--version", action="version", version=f"splatlab {__version__}", help=argparse.SUPPRESS)
     add("--hydra-help", action="help", help=argparse.SUPPRESS)
 
 

@@ -31,7 +31,7 @@ class CameraPath(NamedTuple):
 
 
 def parse_camera_path(path: Path, document: dict[str, Any]) -> CameraPath:
-    kind = str(document.get("camera_type", "perspective")).lower()
+    kind = str(document.get("camera_type") or "perspective").strip().lower()
     require(
         kind in ("perspective", "equirectangular"),
         f"{path} has the camera type {kind}. splatlab renders perspective and equirectangular.",
