@@ -2,6 +2,7 @@
 //
 // A volume is one channel of one grid, [L, H, W]. `kx`, `ky` and `kz` are one over the number of
 // neighbouring pairs along each axis.
+#include "staged.cuh"
 
 #ifndef RUN
 #define RUN 4  // consecutive values that a thread loads at once; divides W
@@ -104,11 +105,12 @@ extern "C" __global__ void __launch_bounds__(256) variation_backward(
 // weighted variation is added to total. With one grid, old_drift may be drift itself.
 extern "C" __global__ void __launch_bounds__(1024) adam_step(
     float* grids, float* exp_avg, float* exp_avg_sq, float* steps, float* drift,
-    const float* old_drift, float* gradient, float* total, const float* skip, int first, int P,
-    int L, int H, int W, float kz, float ky, float kx, float lr, float log_beta1, float log_beta2,
-    float eps) {
+    const float* old_drift, float* gradient, float* total, const float* skip, Staged<int> first,
+    int P, int L, int H, int W, float kz, float ky, float kx, Staged<float> staged_lr,
+    float log_beta1, float log_beta2, float eps) {
+    const float lr = staged_lr.get();
     const int size = L * H * W, channel = blockIdx.x % 12;
-    const long long volume = 12LL * first + blockIdx.x;
+    const long long volume = 12LL * first.get() + blockIdx.x;
     grids += volume * size;
     exp_avg += volume * size;
     exp_avg_sq += volume * size;

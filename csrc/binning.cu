@@ -3,11 +3,17 @@
 // bin_count runs once for a group of tiles. It counts each bin's overlaps, and marks the splats
 // that touch each tile, so that the later passes read only those. After a prefix sum, bin_scatter
 // writes (depth, row) keys bin by bin, and bin_sort orders each bin in shared memory.
+// For the host not to wait for the counts, bin_ends takes the prefix sum and checks that they fit.
 #include "screen.cuh"
+#include "staged.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, SCAN_THREADS = 1024, GROUP = 16;
 constexpr int SORT_THREADS = 512, SORT_CHUNK = 2048;
 using Key = unsigned long long;
+
+struct Boxes {
+    int at[GROUP][4];
+};
 
 // The bins of a tile that a splat's bounding box covers.
 struct Span {
@@ -55,25 +61,60 @@ __device__ __forceinline__ void for_overlaps(const ScreenSplat& splat, Span span
     }
 }
 
-// counts: [tiles, bins + words], zeroed: overlaps of each bin, then set bits of each word of marks.
+// counts: [tiles, stride], zeroed: overlaps of each bin and then, if the stride is bins + words, the
+// set bits of each word of marks.
 // marks: [tiles, words], a bit for each splat.
 extern "C" __global__ void __launch_bounds__(THREADS) bin_count(
-    const float4* splats, long long count, const int4* boxes, int tiles, int bins, int words,
-    int* counts, int* marks) {
+    const float4* splats, long long count, const __grid_constant__ Boxes boxes, int tiles, int bins,
+    int words, int stride, int* counts, int* marks) {
     const long long row = (long long)blockIdx.x * THREADS + threadIdx.x, word = row / 32;
     if (word >= words) return;
     const ScreenSplat splat = row < count ? load_splat(splats, row) : ScreenSplat{};
     for (int tile = 0; tile < tiles; ++tile) {
-        const int4 box = boxes[tile];
+        const int* corners = boxes.at[tile];
+        const int4 box = make_int4(corners[0], corners[1], corners[2], corners[3]);
         const Span span = Span::of(splat, box);
         const unsigned touching = __ballot_sync(ALL_LANES, span.cells > 0);
-        int* tile_counts = counts + (long long)tile * (bins + words);
+        int* tile_counts = counts + (long long)tile * stride;
         if (threadIdx.x % 32 == 0) {
             marks[(long long)tile * words + word] = touching;
-            tile_counts[bins + word] = __popc(touching);
+            if (stride > bins) tile_counts[bins + word] = __popc(touching);
         }
         if (touching)
             for_overlaps(splat, span, box, [&](int bin, int, float) { atomicAdd(tile_counts + bin, 1); });
+    }
+}
+
+// A block for each tile. `ends` [tiles, bins] gets the inclusive prefix sum of the tile's `counts`,
+// or zeros if their total exceeds `capacity`, which leaves the tile empty. `needed` rises to it.
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS) bin_ends(
+    const int* counts, int bins, int capacity, int* ends, int* needed) {
+    __shared__ long long of_warps[SCAN_THREADS / 32];
+    counts += (long long)blockIdx.x * bins, ends += (long long)blockIdx.x * bins;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int run = (bins + SCAN_THREADS - 1) / SCAN_THREADS * 32;  // of a warp
+    const int first = warp * run, last = min(first + run, bins);
+    long long own = 0;
+    for (int bin = first + lane; bin < last; bin += 32) own += counts[bin];
+#pragma unroll
+    for (int offset = 16; offset > 0; offset /= 2) own += __shfl_xor_sync(ALL_LANES, own, offset);
+    if (lane == 0) of_warps[warp] = own;
+    __syncthreads();
+    long long before = 0, total = 0;
+    for (int other = 0; other < SCAN_THREADS / 32; ++other) {
+        total += of_warps[other];
+        if (other < warp) before += of_warps[other];
+    }
+    if (threadIdx.x == 0) atomicMax(needed, (int)min(total, 0x7fffffffll));
+    for (int bin = first + lane; bin - lane < last; bin += 32) {
+        int end = bin < last && total <= capacity ? counts[bin] : 0;
+#pragma unroll
+        for (int offset = 1; offset < 32; offset *= 2) {
+            const int lower = __shfl_up_sync(ALL_LANES, end, offset);
+            if (lane >= offset) end += lower;
+        }
+        if (bin < last) ends[bin] = total <= capacity ? before + end : 0;
+        before += __shfl_sync(ALL_LANES, end, 31);
     }
 }
 
@@ -81,11 +122,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_count(
 // is used up.
 extern "C" __global__ void __launch_bounds__(THREADS) bin_scatter(
     const float4* splats, int words, const int* marks, int x0, int y0, int x1, int y1,
-    const int* ends, int base, int* counts, unsigned long long* keys) {
+    const int* ends, int base, Staged<int> overlaps, int* counts, unsigned long long* keys) {
     const long long row = (long long)blockIdx.x * THREADS + threadIdx.x;
     const int lane = threadIdx.x % 32;
     const unsigned touching = row / 32 < words ? marks[row / 32] : 0;
-    if (!touching) return;
+    if (!touching || !overlaps.get()) return;
     const ScreenSplat splat = touching >> lane & 1 ? load_splat(splats, row) : ScreenSplat{};
     const int4 box = make_int4(x0, y0, x1, y1);
     for_overlaps(splat, Span::of(splat, box), box, [&](int bin, int owner, float depth) {

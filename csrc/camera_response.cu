@@ -1,5 +1,6 @@
 // A photo's exposure and its lens's vignetting, applied to a rendering in one pass each way, and
 // their update. splatlab/ops/camera_response.py has the reference implementation and the formulas.
+#include "staged.cuh"
 #include "warp.cuh"
 
 constexpr int THREADS = 256;
@@ -10,11 +11,22 @@ struct Window {
     int width, height, x0, y0;  // the photo's size, and the tile's corner in it
 };
 
+// How many rows on from its pointers a launch finds the photo's exposure, and its lens.
+struct Rows {
+    int exposure, lens;
+};
+
+struct Rates {
+    float exposure, exposure_pull, lens, lens_pull;
+};
+
 struct Response {
     float log_gain[3], tone, falloff[2];
 
     // Either row may be null.
-    __device__ Response(const float* exposure, const float* lens) {
+    __device__ Response(const float* exposure, const float* lens, Rows rows) {
+        if (exposure) exposure += WIDTH * rows.exposure;
+        if (lens) lens += WIDTH * rows.lens;
 #pragma unroll
         for (int c = 0; c < 3; ++c) log_gain[c] = exposure ? exposure[c] : 0.f;
         tone = exposure ? exposure[3] : 0.f;
@@ -37,8 +49,8 @@ __device__ __forceinline__ float below_middle(float color) { return 0.5f - fminf
 
 extern "C" __global__ void __launch_bounds__(THREADS) response_forward(
     const float* rgb, const unsigned char* photo, const float* exposure, const float* lens,
-    Window window, int columns, int pixels, float* out) {
-    const Response response(exposure, lens);
+    Staged<Rows> rows, Window window, int columns, int pixels, float* out) {
+    const Response response(exposure, lens, rows.get());
     for (int pixel = blockIdx.x * THREADS + threadIdx.x; pixel < pixels; pixel += gridDim.x * THREADS) {
         const float2 radial = radial_basis(window, pixel % columns, pixel / columns);
 #pragma unroll
@@ -54,11 +66,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_forward(
 // Adds to the rows' sums, each [WIDTH, SUMS], unless null.
 extern "C" __global__ void __launch_bounds__(THREADS) response_backward(
     const float* rgb, const unsigned char* photo, const float* exposure, const float* lens,
-    Window window, int columns, int pixels, const float* d_out, float* d_rgb, float* exposure_sums,
-    float* lens_sums) {
+    Staged<Rows> staged_rows, Window window, int columns, int pixels, const float* d_out,
+    float* d_rgb, float* exposure_sums, float* lens_sums) {
     constexpr int ALL = 6 * SUMS;
     __shared__ float partial[THREADS / 32][ALL];
-    const Response response(exposure, lens);
+    const Rows rows = staged_rows.get();
+    const Response response(exposure, lens, rows);
     float sums[ALL] = {};
     for (int pixel = blockIdx.x * THREADS + threadIdx.x; pixel < pixels; pixel += gridDim.x * THREADS) {
         const float2 radial = radial_basis(window, pixel % columns, pixel / columns);
@@ -89,25 +102,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_backward(
     float total = 0.f;
     for (int warp = 0; warp < THREADS / 32; ++warp) total += partial[warp][threadIdx.x];
     float* into = threadIdx.x < WIDTH * SUMS ? exposure_sums : lens_sums;
-    if (into) atomicAdd(into + threadIdx.x % (WIDTH * SUMS), total);
+    const int row = threadIdx.x < WIDTH * SUMS ? rows.exposure : rows.lens;
+    if (into) atomicAdd(into + WIDTH * SUMS * row + threadIdx.x % (WIDTH * SUMS), total);
 }
 
 // One block. The first `photos` rows are exposures, and the rest lenses. It clears the sums.
 extern "C" __global__ void __launch_bounds__(THREADS) response_update(
-    float* values, float4* sums, int photos, int rows, const float* skip, float exposure_rate,
-    float exposure_pull, float lens_rate, float lens_pull, float limit) {
+    float* values, float4* sums, int photos, int rows, const float* skip,
+    Staged<Rates> staged_rates, float limit) {
+    const Rates rates = staged_rates.get();
     __shared__ float partial[THREADS];
     const bool skips = *skip != 0.f;
     float total = 0.f;  // a thread keeps to one column
     for (int at = threadIdx.x; at < WIDTH * rows; at += THREADS) {
         const float4 sum = sums[at];
         const bool is_exposure = at < WIDTH * photos;
-        const float rate = is_exposure ? exposure_rate : lens_rate;
+        const float rate = is_exposure ? rates.exposure : rates.lens;
         const float miss = sum.x / sum.y * (sum.z / sum.w);
         float value = values[at];
         if (!skips && fabsf(miss) < 1e18f) {  // not a number for a row that the step did not use
             value -= rate * clamped(miss, -limit, limit);
-            const float pull = rate * (is_exposure ? exposure_pull : lens_pull * fabsf(value));
+            const float pull = rate * (is_exposure ? rates.exposure_pull : rates.lens_pull * fabsf(value));
             values[at] = value -= clamped(value, -pull, pull);
         }
         if (is_exposure) total += value;

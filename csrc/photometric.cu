@@ -3,6 +3,7 @@
 // A block takes 32x32 pixels, and a thread four of them in a column. `photometric_windows` finds
 // each window's SSIM and its slopes in the window's three sums; `photometric_pixels` blurs the
 // slopes back onto the pixels.
+#include "staged.cuh"
 #include "warp.cuh"
 
 constexpr int SIDE = 32, THREADS = 256, RUN = 4;
@@ -95,12 +96,14 @@ __device__ __forceinline__ void add_block_sum(float value, float* total) {
 // slopes: [channel, 3, height, width]
 extern "C" __global__ void __launch_bounds__(THREADS) photometric_windows(
     const float* rgb, const float* alpha, const unsigned char* photo,
-    const unsigned char* photo_alpha, const bool* mask, float red, float green, float blue,
-    int width, int height, int own_x0, int own_y0, int own_x1, int own_y1, float weight,
+    const unsigned char* photo_alpha, const bool* mask, Staged<float3> background, int width,
+    int height, int own_x0, int own_y0, int own_x1, int own_y1, Staged<float> staged_weight,
     float* slopes, float* totals) {
     __shared__ Patch patch[2];
     __shared__ Rows rows[4];
-    const Images images = {rgb, alpha, photo, photo_alpha, {red, green, blue}};
+    const float3 behind = background.get();
+    const float weight = staged_weight.get();
+    const Images images = {rgb, alpha, photo, photo_alpha, {behind.x, behind.y, behind.z}};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
     const long long plane = (long long)width * height;
@@ -153,12 +156,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) photometric_windows(
 
 extern "C" __global__ void __launch_bounds__(THREADS) photometric_pixels(
     const float* rgb, const float* alpha, const unsigned char* photo,
-    const unsigned char* photo_alpha, const bool* mask, float red, float green, float blue,
-    int width, int height, int own_x0, int own_y0, int own_x1, int own_y1, float weight,
+    const unsigned char* photo_alpha, const bool* mask, Staged<float3> background, int width,
+    int height, int own_x0, int own_y0, int own_x1, int own_y1, Staged<float> staged_weight,
     const float* slopes, float* totals, float* d_rgb, float* d_alpha) {
     __shared__ Patch patch[3];
     __shared__ Rows rows[3];
-    const Images images = {rgb, alpha, photo, photo_alpha, {red, green, blue}};
+    const float3 behind = background.get();
+    const float weight = staged_weight.get();
+    const Images images = {rgb, alpha, photo, photo_alpha, {behind.x, behind.y, behind.z}};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
     const long long plane = (long long)width * height;
@@ -197,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) photometric_pixels(
         const long long pixel = (long long)(top + i) * width + x;
 #pragma unroll
         for (int channel = 0; channel < 3; ++channel) d_rgb[3 * pixel + channel] = grads[i][channel];
-        d_alpha[pixel] = -(grads[i][0] * red + grads[i][1] * green + grads[i][2] * blue);
+        d_alpha[pixel] = -(grads[i][0] * behind.x + grads[i][1] * behind.y + grads[i][2] * behind.z);
     }
     add_block_sum(weight * loss, totals);
 }

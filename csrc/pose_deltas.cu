@@ -1,5 +1,6 @@
 // Refined camera poses, and the Adam step on their deltas. splatlab/ops/pose_deltas.py has the
 // references that define both.
+#include "staged.cuh"
 
 #ifndef CAPACITY
 #define CAPACITY 16
@@ -7,8 +8,11 @@
 
 // The step's photos travel in the launch's arguments, which spares a copy to the device.
 struct Batch {
+  const int* source;  // if not null, it replaces `photos`
   int size;
   int photos[CAPACITY];
+
+  __device__ int photo(int view) const { return source ? source[view] : photos[view]; }
 };
 
 struct Pose {
@@ -86,7 +90,7 @@ extern "C" __global__ void refined_poses(const float* __restrict__ bases,    // 
                                          float* __restrict__ centers) {     // [B, 3]
   int view = blockIdx.x * blockDim.x + threadIdx.x;
   if (view >= batch.size) return;
-  long long photo = batch.photos[view];
+  long long photo = batch.photo(view);
   Pose pose = refine(bases + 16 * photo, deltas + 6 * photo);
   float* matrix = world_to_cam + 16 * view;
   for (int i = 0; i < 3; ++i) {
@@ -112,14 +116,15 @@ extern "C" __global__ void update_deltas(const float* __restrict__ bases,  // [P
                                          const float* __restrict__ grad_world_to_cam,  // [B, 4, 4]
                                          const float* __restrict__ grad_centers,       // [B, 3]
                                          const float* __restrict__ directions,  // [P, 6, 6] or null
-                                         const float* __restrict__ skip, float lr,
+                                         const float* __restrict__ skip, Staged<float> staged_lr,
                                          float weight_decay, float rate1, float rate2, float eps,
                                          float gradient_limit) {
   long long photo = blockIdx.x * blockDim.x + threadIdx.x;
   if (photo >= photos || *skip != 0) return;
+  const float lr = staged_lr.get();
   float grad[6] = {};
   for (int view = 0; view < batch.size; ++view)
-    if (batch.photos[view] == photo)
+    if (batch.photo(view) == photo)
       add_gradient(bases + 16 * photo, deltas + 6 * photo, grad_world_to_cam + 16 * view,
                    grad_centers + 3 * view, gradient_limit, grad);
 

@@ -39,7 +39,7 @@ class Target(NamedTuple):
 class ImageLoss(ABC):
     """Subclasses name their terms and write `pixel_terms` in torch.
 
-    One that is also an `nn.Module` has its parameters trained, at its `lr`, and saved.
+    Its `nn.Parameter`s are trained, at its `lr`, and saved. Layers need it to be an `nn.Module`.
     """
 
     names: tuple[str, ...]
@@ -63,8 +63,7 @@ class ImageLoss(ABC):
             terms = self._checked_terms(Rendering(*leaves), target)
             if target.is_tile and not self._is_reach_checked:
                 self._check_reach(terms, leaves)
-            modules = self.parameters() if isinstance(self, nn.Module) else ()
-            if trained := [parameter for parameter in modules if parameter.requires_grad]:
+            if trained := list(learnt_parameters(self).values()):
                 # The halo's terms belong to other tiles.
                 terms[:, *target.own.slices].sum().backward(inputs=trained, retain_graph=True)
             grads = torch.autograd.grad(terms.sum(), leaves, materialize_grads=True)
@@ -104,6 +103,13 @@ class ImageLoss(ABC):
             self._is_reach_checked = True
 
 
+def learnt_parameters(loss: object) -> dict[str, nn.Parameter]:
+    """Those of a loss that is an `nn.Module`, or else those among its attributes."""
+    attributes = getattr(loss, "__dict__", {}).items()
+    found = loss.named_parameters() if isinstance(loss, nn.Module) else attributes
+    return {name: p for name, p in found if isinstance(p, nn.Parameter) and p.requires_grad}
+
+
 class PhotometricLoss(ImageLoss):
     """(1 − w) L1 + w (1 − SSIM), over unmasked pixels and windows."""
 
@@ -124,8 +130,12 @@ class PhotometricLoss(ImageLoss):
     def differentiate(self, rendering: Rendering, target: Target, totals: Tensor) -> Rendering:
         if not self.use_cuda:
             return super().differentiate(rendering, target, totals)
-        weights = self._weights(target)
-        return photometric.differentiate(rendering, target.photo, target.own, *weights, totals)
+        weights = self.channel_weights(target.pixel_weight, target.window_weight)
+        return photometric.differentiate(rendering, target.photo, target.own, weights, totals)
+
+    def channel_weights(self, pixel_weight: float, window_weight: float) -> tuple[float, float]:
+        """As the kernels take them."""
+        return self.l1_weight * pixel_weight / 3, self.ssim_weight * window_weight / 3
 
     def _weights(self, target: Target) -> tuple[float, float]:
         return self.l1_weight * target.pixel_weight, self.ssim_weight * target.window_weight

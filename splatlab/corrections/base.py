@@ -1,6 +1,6 @@
 """What every correction does in a step, and how a torch module becomes one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -91,6 +91,20 @@ class Correction:
 
     def __str__(self) -> str:
         return type(self).__name__
+
+
+class Recordable(Correction):
+    """A correction whose launches a CUDA graph can replay, also for several tiles at once.
+
+    While `staged` is set, they must read all that differs between steps from it.
+    """
+
+    staged: Tensor | None = None  # int32, on the device: the bytes of `step_parameters`
+    eager_setting: str | None = None  # the override, if any, that rules out recording
+
+    def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
+        """What differs between steps, and what, beside its length, decides the launches."""
+        raise NotImplementedError
 
 
 class TrainedModule(Correction):

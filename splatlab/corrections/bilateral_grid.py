@@ -1,16 +1,18 @@
 """Exposure correction in training: a bilateral grid for each photo, with its optimizer."""
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
 from torch import Tensor
 
-from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
+from splatlab.corrections.base import Crop, Pullback, Recordable, StepEnd
 from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, reference
+from splatlab.ops.bilagrid.launch import MAX_LEVELS
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
 from splatlab.settings import FIXED, SPLATS, STEPS
 
@@ -44,7 +46,7 @@ class GridConfig:
                 )
 
 
-class GridCorrection(Correction):
+class GridCorrection(Recordable):
     def __init__(
         self,
         num_photos: int,
@@ -68,6 +70,13 @@ class GridCorrection(Correction):
         self._photo_ids: Sequence[int] = ()
         # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
         self._gradients: dict[int, Tensor] = {}
+        self._stacks: tuple[Tensor, ...] = ()  # of a recorded step: its grids, and their gradients
+        if not use_cuda:
+            self.eager_setting = "kernels.bilagrid=torch"
+        elif config.update is GridUpdate.all:
+            self.eager_setting = "model.grids.update=all"
+        elif config.levels > MAX_LEVELS:  # then tiles do not add their gradients atomically
+            self.eager_setting = f"model.grids.levels={config.levels}"
 
     @property
     def grids(self) -> Tensor:
@@ -81,6 +90,11 @@ class GridCorrection(Correction):
         self._photo_ids = tuple(photo_ids)
         if self.config.update is GridUpdate.all:
             self._gradients = {0: torch.zeros_like(grids)}
+        elif self.staged is not None:
+            gathered = grids.index_select(0, self.staged[2 * len(photo_ids) + 1 :])
+            self._stacks = gathered, torch.zeros_like(gathered)
+            distinct = sorted(set(photo_ids))
+            self._gradients = dict(zip(distinct, self._stacks[1].split(1), strict=True))
         else:
             shape = (1, *grids.shape[1:])
             self._gradients = {photo: grids.new_zeros(shape) for photo in sorted(set(photo_ids))}
@@ -92,6 +106,9 @@ class GridCorrection(Correction):
             raise SplatlabError(
                 f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
             )
+        if self.staged is not None:
+            place = self.staged[2 * slot : 2 * slot + 2].view(torch.int64)
+            return _slice_cuda(self._stacks[0], self._stacks[1], rgb, crop.window, place)
         photo = self._photo_ids[slot]
         grid = self.grids[photo : photo + 1]
         return self._slice(grid, self._own_gradient(photo), rgb, crop.window)
@@ -115,11 +132,22 @@ class GridCorrection(Correction):
 
     def update(self, end: StepEnd) -> None:
         """The penalty is the weighted mean variation of the grids that are updated."""
-        rates = self._rates(end.step, end.progress, end.lr_scale)
+        rates = self._rates(end, sum(gradient.shape[0] for gradient in self._gradients.values()))
         total = self.grids.new_zeros(()) if end.penalties is None else end.penalties
-        for first, gradient in self._gradients.items():
-            self._adam_step(self._state, first, gradient, rates, end.skip, total)
-        self._photo_ids, self._gradients = (), {}
+        for index, (first, gradient) in enumerate(self._gradients.items()):
+            if self.staged is None:
+                self._adam_step(self._state, first, gradient, rates, end.skip, total)
+            else:
+                lr, *photos = self.staged[2 * len(self._photo_ids) :]
+                cuda.adam_step(self._state, photos[index], gradient, rates, end.skip, total, lr)
+        self._photo_ids, self._gradients, self._stacks = (), {}, ()
+
+    def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
+        """Each view's place among the step's grids, the learning rate, and the ids of those."""
+        distinct = sorted(set(photo_ids))
+        places = [distinct.index(photo) for photo in photo_ids]
+        lr = self._rates(end, len(distinct)).lr
+        return struct.pack(f"{len(places)}qf{len(distinct)}i", *places, lr, *distinct), None
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._state._asdict()
@@ -132,16 +160,15 @@ class GridCorrection(Correction):
             return self._gradients[0][photo : photo + 1]
         return self._gradients[photo]
 
-    def _rates(self, step: int, progress: float, lr_scale: float) -> AdamRates:
+    def _rates(self, end: StepEnd, updated: int) -> AdamRates:
         config = self.config
-        warmth = min(step / config.warmup_steps, 1.0) if config.warmup_steps else 1.0
-        lr = config.lr * lr_scale * config.final_lr_fraction**progress
+        warmth = min(end.step / config.warmup_steps, 1.0) if config.warmup_steps else 1.0
+        lr = config.lr * end.lr_scale * config.final_lr_fraction**end.progress
         lr *= _WARMUP_START + (1 - _WARMUP_START) * warmth
 
         # A grid is updated once in `interval` steps, so one update stands for that many of dense
         # Adam. There the moments decay in between, and the zeros that the second one averages in
         # make a visit move the grid about sqrt(interval) times as far.
-        updated = sum(gradient.shape[0] for gradient in self._gradients.values())
         interval = self.grids.shape[0] / updated
         lr *= math.sqrt((1 - _BETA2**interval) / (1 - _BETA2))
         return AdamRates(
@@ -150,9 +177,9 @@ class GridCorrection(Correction):
 
 
 def _slice_cuda(
-    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window
+    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window, index: Tensor | None = None
 ) -> tuple[Tensor, Pullback]:
-    inputs = (grid, rgb.contiguous()[None], None, None, None, window)
+    inputs = (grid, rgb.contiguous()[None], index, None, None, window)
 
     def pullback(d_corrected: Tensor) -> Tensor:
         if d_corrected.shape != rgb.shape:

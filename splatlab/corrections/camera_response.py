@@ -1,16 +1,16 @@
 """Exposure and white balance for each photo, and vignetting for each lens."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
+from splatlab.corrections.base import Crop, Pullback, Recordable, StepEnd
 from splatlab.data.scene import Photo, Scene
 from splatlab.errors import NOT_NEGATIVE, require_within
 from splatlab.ops import camera_response
-from splatlab.ops.camera_response import SUMS, WIDTH, Rates, Row
+from splatlab.ops.camera_response import RATES, ROWS, SUMS, WIDTH, Rates, Row
 
 
 @dataclass
@@ -33,7 +33,7 @@ class ResponseConfig:
         require_within(self, "model.response", **rates, **others)
 
 
-class CameraResponse(Correction):
+class CameraResponse(Recordable):
     """Both average to no change, so the splats keep the capture's average look."""
 
     def __init__(
@@ -56,6 +56,12 @@ class CameraResponse(Correction):
             (rows[shot] if exposure else Row(), self._lens_row(scene.photos[index]))
             for index, shot in zip(scene.train_ids, scene.train_shots, strict=True)
         ]
+        self._first_rows = (rows[0] if exposure else Row(), rows[self._shots] if lenses else Row())
+        self._packed_rows = [
+            ROWS.pack(shot, scene.photos[index].lens_id)
+            for index, shot in zip(scene.train_ids, scene.train_shots, strict=True)
+        ]
+        self.eager_setting = None if use_cuda else "kernels.response=torch"
         self._apply = camera_response.apply_cuda if use_cuda else camera_response.apply_torch
         self._update = camera_response.update_cuda if use_cuda else camera_response.update_torch
         self._photo_ids: Sequence[int] = ()
@@ -80,25 +86,42 @@ class CameraResponse(Correction):
 
     def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
         photo = torch.zeros_like(rgb, dtype=torch.uint8) if crop.photo is None else crop.photo
-        return self._apply(rgb, photo, *self._rows[self._photo_ids[slot]], crop.window)
+        exposure, lens = self._rows[self._photo_ids[slot]]
+        if self.staged is None:
+            return self._apply(rgb, photo, exposure, lens, crop.window)
+        exposure, lens = self._first_rows[0], lens if lens.values is None else self._first_rows[1]
+        rows = self.staged[4:].view(-1, 2)[slot]
+        return camera_response.apply_cuda(rgb, photo, exposure, lens, crop.window, rows)
 
     def tile_sums(self) -> list[Tensor]:
         return [self._sums]
 
     def update(self, end: StepEnd) -> None:
+        state = (self._values, self._sums, self._shots, end.skip)
+        if self.staged is None:
+            self._update(*state, self._rates(end))
+        else:
+            camera_response.update_cuda(*state, self.staged[:4])
+        self._photo_ids = ()
+
+    def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
+        """The rates, and for each view the rows of its exposure and its lens."""
+        rows = b"".join(self._packed_rows[photo] for photo in photo_ids)
+        lack_lens = tuple(self._rows[photo][1].values is None for photo in photo_ids)
+        return RATES.pack(*self._rates(end)) + rows, lack_lens
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"values": self._values}
+
+    def _rates(self, end: StepEnd) -> Rates:
         config = self._config
         warmth = min((end.step + 1) / max(config.warmup_steps, 1), 1) ** 2
-        rates = Rates(
+        return Rates(
             config.exposure_rate * warmth * (1 - end.progress / 2),
             config.exposure_pull,
             config.vignetting_rate * warmth * (1 - end.progress),
             config.vignetting_pull,
         )
-        self._update(self._values, self._sums, self._shots, end.skip, rates)
-        self._photo_ids = ()
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"values": self._values}
 
     def _lens_row(self, photo: Photo) -> Row:
         # The centre of a view that was cut from a wider photo is not the lens's.

@@ -1,7 +1,8 @@
 """Pose refinement: each training photo learns a small move of its camera."""
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splatlab.corrections.base import Correction, StepEnd
+from splatlab.corrections.base import Recordable, StepEnd
 from splatlab.data.scene import Photo, Scene
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Camera, Poses
+from splatlab.geometry.sampling import thinned
 from splatlab.ops import pose_deltas
 from splatlab.settings import yields_to
 
@@ -39,7 +41,7 @@ class PoseConfig:
             )
 
 
-class PoseRefiner(Correction):
+class PoseRefiner(Recordable):
     """Refines the rigid poses `cam_to_world [P, 4, 4]`, in their dtype and on their device.
 
     With `use_cuda`, `move` and `update` are one kernel launch each.
@@ -59,6 +61,7 @@ class PoseRefiner(Correction):
         self._state = pose_deltas.PoseState.zeros(self._bases)
         self._poses = pose_deltas.poses_cuda if use_cuda else pose_deltas.poses_torch
         self._update = pose_deltas.update_cuda if use_cuda else pose_deltas.update_torch
+        self.eager_setting = None if use_cuda else "kernels.pose_update=torch"
         self._photo_ids: Sequence[int] = ()
         # Views that were cut from one photo share its pose: which, and their turns [V, 4, 4] in it.
         self._shots: Sequence[int] = range(len(cam_to_world))
@@ -92,15 +95,15 @@ class PoseRefiner(Correction):
 
     def poses(self, photo_ids: Sequence[int]) -> Poses:
         """The refined poses of these photos. One may appear more than once."""
-        if self._turns is None:
-            return self._poses(self._bases, self.deltas, photo_ids)
-        shots = self._poses(self._bases, self.deltas, [self._shots[i] for i in photo_ids])
-        turns = torch.stack([self._turns[i] for i in photo_ids])
-        return shots._replace(world_to_cam=turns.mT @ shots.world_to_cam)
+        if self.staged is None:
+            shots = self._poses(self._bases, self.deltas, self._shots_of(photo_ids))
+        else:
+            shots = pose_deltas.poses_cuda(self._bases, self.deltas, self.staged[1:].chunk(2)[0])
+        return self._turned(photo_ids, shots, back=True)
 
     def gradient(self, photo_ids: Sequence[int], grads: Poses) -> Tensor:
         """The gradient `[P, 6]` of the deltas, given that of `poses(photo_ids)`."""
-        shots, grads = self._of_shots(photo_ids, grads)
+        shots, grads = self._shots_of(photo_ids), self._turned(photo_ids, grads)
         return pose_deltas.delta_gradient(self._bases, self.deltas, shots, grads)
 
     def begin(self, photo_ids: Sequence[int]) -> None:
@@ -114,17 +117,20 @@ class PoseRefiner(Correction):
         if end.skip.numel() != 1:
             raise SplatlabError(f"skip must have one element, not {end.skip.numel()}")
         assert end.pose_grads is not None
-        config = self._config
-        lr, weight_decay = config.lr * end.lr_scale, config.weight_decay
-        if config.image_lr is not None:
-            # The steps between a photo's visits dilute Adam's second moment, and so add to a visit.
-            interval = len(self._shots) / len(self._photo_ids)
-            lr, weight_decay = config.image_lr / math.sqrt(min(interval, 1000)), 0.0
-        lr *= config.final_lr_fraction**end.progress
-        shots, grads = self._of_shots(self._photo_ids, end.pose_grads)
-        self._update(
-            self._bases, self._state, shots, grads, end.skip, lr, weight_decay, self._directions
-        )
+        lr, decay = self._rates(end, len(self._photo_ids))
+        state, grads = (self._bases, self._state), self._turned(self._photo_ids, end.pose_grads)
+        if self.staged is None:
+            shots = self._shots_of(self._photo_ids)
+            self._update(*state, shots, grads, end.skip, lr, decay, self._directions)
+        else:
+            rate, ids = self.staged[0], self.staged[1:].chunk(2)[0]
+            pose_deltas.update_cuda(*state, ids, grads, end.skip, rate, decay, self._directions)
+
+    def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
+        """The learning rate, each view's row of the deltas, and each view's own id."""
+        lr, _ = self._rates(end, len(photo_ids))
+        ids = (*self._shots_of(photo_ids), *photo_ids)
+        return struct.pack(f"f{len(ids)}i", lr, *ids), None
 
     def order_dependent(self) -> list[Tensor]:
         return [self._state.deltas, self._state.moment1, self._state.moment2]
@@ -135,12 +141,30 @@ class PoseRefiner(Correction):
     def __str__(self) -> str:
         return "the refined poses"
 
-    def _of_shots(self, photo_ids: Sequence[int], grads: Poses) -> tuple[Sequence[int], Poses]:
+    def _rates(self, end: StepEnd, views: int) -> tuple[float, float]:
+        """The learning rate and the weight decay."""
+        config = self._config
+        lr, weight_decay = config.lr * end.lr_scale, config.weight_decay
+        if config.image_lr is not None:
+            # The steps between a photo's visits dilute Adam's second moment, and so add to a visit.
+            interval = len(self._shots) / views
+            lr, weight_decay = config.image_lr / math.sqrt(min(interval, 1000)), 0.0
+        return lr * config.final_lr_fraction**end.progress, weight_decay
+
+    def _shots_of(self, photo_ids: Sequence[int]) -> Sequence[int]:
+        return photo_ids if self._turns is None else [self._shots[i] for i in photo_ids]
+
+    def _turned(self, photo_ids: Sequence[int], poses: Poses, back: bool = False) -> Poses:
+        """From the frames of views to those of their photos, or `back`."""
         if self._turns is None:
-            return photo_ids, grads
-        turns = torch.stack([self._turns[i] for i in photo_ids])
-        grads = grads._replace(world_to_cam=turns @ grads.world_to_cam)
-        return [self._shots[i] for i in photo_ids], grads
+            return poses
+        if self.staged is None:
+            turns = torch.stack([self._turns[i] for i in photo_ids])
+        else:
+            turns = self._turns.index_select(0, self.staged[1:].chunk(2)[1])
+        # Not `@`: cuBLAS would keep a workspace in the memory of a CUDA graph.
+        products = (turns.mT if back else turns)[..., None] * poses.world_to_cam[:, None]
+        return poses._replace(world_to_cam=products.sum(2))
 
 
 def _shot_directions(views: Sequence[Photo], points: np.ndarray) -> np.ndarray:
@@ -162,9 +186,7 @@ def image_directions(camera: Camera, points: np.ndarray) -> np.ndarray:
     A step sideways and a turn look almost the same, and Adam, which scales each coordinate alone,
     crawls along their difference. The shifts that these columns cause are uncorrelated.
     """
-    local = (points[:: 1 + len(points) // _MOST_POINTS] - camera.center) @ camera.cam_to_world[
-        :3, :3
-    ]
+    local = (thinned(points, _MOST_POINTS) - camera.center) @ camera.cam_to_world[:3, :3]
     local = local[local[:, 2] > 0]
     slopes = local[:, :2] / local[:, 2:]
     pixels = slopes * (camera.fx, camera.fy) + (camera.cx, camera.cy)

@@ -1,10 +1,10 @@
 """Bilateral grids for a scene whose photos were cut into several views."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from splatlab.corrections.base import Crop, Pullback
+from splatlab.corrections.base import Crop, Pullback, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection
 from splatlab.data.scene import Scene
 from splatlab.geometry.camera import Box
@@ -22,6 +22,11 @@ class SharedGrids(GridCorrection):
     def begin(self, photo_ids: Sequence[int]) -> None:
         self._views = photo_ids
         super().begin([self._shots[view] for view in photo_ids])
+
+    def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
+        packed, _ = super().step_parameters([self._shots[view] for view in photo_ids], end)
+        cuts = (self._cuts[view] for view in photo_ids)
+        return packed, tuple(cut and cut.cell for cut in cuts)
 
     def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
         if cut := self._cuts[self._views[slot]]:

@@ -1,11 +1,12 @@
 """Our binning: for each 16×16 bin of a tile, the splats that reach it, from front to back.
 
 Unlike gsplat's it tests a splat's ellipse and not its bounding box, sorts each bin on its own,
-and waits for the GPU once for a group of tiles. Its reference is the binning in `blend.py`.
+and waits for the GPU once for a group of tiles, or never. Its reference is in `blend.py`.
 """
 
+import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,14 +14,16 @@ from torch import Tensor
 
 from splatlab.errors import require
 from splatlab.geometry.camera import Box
+from splatlab.ops import staged
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import check_rows
 
 BIN = 16
 
-_THREADS, _SORT_THREADS = 256, 512
+_THREADS, _SCAN_THREADS, _SORT_THREADS = 256, 1024, 512
 _GROUP = 16  # tiles counted together; each costs 12 bytes for 32 splats
 _COUNT = Kernel("binning.cu", "bin_count")
+_ENDS = Kernel("binning.cu", "bin_ends")
 _SCATTER = Kernel("binning.cu", "bin_scatter")
 _SORT = Kernel("binning.cu", "bin_sort")
 _PACK = Kernel("packed_tile.cu", "pack_tile")
@@ -38,6 +41,12 @@ class CountedTile(NamedTuple):
     ends: Tensor
     marks: Tensor
     mark_ends: Tensor
+    # [1] int32. With it, `overlaps` is only a bound, and the tile cannot be packed.
+    true_overlaps: Tensor | None = None
+
+    @property
+    def total(self) -> int | Tensor:
+        return self.overlaps if self.true_overlaps is None else self.true_overlaps
 
     @property
     def mark_sums(self) -> tuple[Tensor, Tensor, int]:
@@ -70,6 +79,23 @@ def count(splats: Tensor, boxes: Sequence[Box]) -> list[Callable[[], CountedTile
     return [partial(counted, index) for index in range(len(boxes))]
 
 
+def count_within(
+    splats: Tensor, boxes: Sequence[Box], capacity: staged.Capacity
+) -> list[CountedTile]:
+    """As `count`, but the host never waits. A tile that exceeds the capacity comes out empty."""
+    check_rows(splats)
+    tiles = []
+    for first in range(0, len(boxes), _GROUP):
+        group = boxes[first : first + _GROUP]
+        counts, marks, bins = _launch_count(splats, group, counts_marks=False)
+        ends = torch.empty_like(counts)
+        _ENDS(len(group), _SCAN_THREADS, counts, bins, capacity.size, ends, capacity.needed)
+        for box, own, own_ends, own_marks in zip(group, counts, ends, marks, strict=True):
+            tensors = (own, own_ends, own_marks, own_ends[bins:], own_ends[bins - 1 :])
+            tiles.append(CountedTile(box, capacity.size, 0, 0, *tensors))
+    return tiles
+
+
 def sort(splats: Tensor, tile: CountedTile, packed: bool = False) -> SortedTile:
     """The order holds rows of `splats` or, if `packed`, places among those that touch the tile."""
     result, keys = sort_buffers(tile)
@@ -89,7 +115,8 @@ def sort_into(splats: Tensor, result: SortedTile, keys: Tensor, packed: bool) ->
     tile, starts, order = result
     words, sums = tile.marks.shape[0], (tile.ends, tile.base)
     marked = (splats, words, tile.marks)
-    _SCATTER(_blocks(32 * words), _THREADS, *marked, *tile.box, *sums, tile.counts, keys)
+    total = staged.argument(staged.INT, tile.total)
+    _SCATTER(_blocks(32 * words), _THREADS, *marked, *tile.box, *sums, total, tile.counts, keys)
     marks = tile.mark_sums if packed else (None, None, 0)
     _SORT(starts.numel(), _SORT_THREADS, keys, *sums, *marks, starts, order)
 
@@ -112,14 +139,8 @@ def add_packed(rows: Tensor, grads: Sequence[Tensor | None], channels: int, into
 
 
 def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
-    on_device, bins = _box_table(boxes, splats.device)
-    rows = splats.shape[0]
-    words = -(-rows // 32)
-    counts, marks = (
-        on_device.new_zeros(len(boxes), bins + words),
-        on_device.new_empty(len(boxes), words),
-    )
-    _COUNT(_blocks(rows), _THREADS, splats, rows, on_device, len(boxes), bins, words, counts, marks)
+    counts, marks, bins = _launch_count(splats, boxes, counts_marks=True)
+    words = marks.shape[1]
     ends = counts.view(-1).cumsum(0, dtype=torch.int32).view_as(counts)
     # The GPU stands idle from the end of the wait to the next launch, so slice first.
     by_tile = list(zip(*map(Tensor.unbind, (counts, ends, marks, ends[:, bins:])), strict=True))
@@ -135,10 +156,19 @@ def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
     return tiles
 
 
-@lru_cache(maxsize=1024)  # an upload each step would wait for the GPU
-def _box_table(boxes: tuple[Box, ...], device: torch.device) -> tuple[Tensor, int]:
+def _launch_count(
+    splats: Tensor, boxes: Sequence[Box], counts_marks: bool
+) -> tuple[Tensor, Tensor, int]:
+    """The counts and the marks of `bin_count`, and the most bins that a box has."""
     bins = max(columns * rows for columns, rows in map(bin_counts, boxes))
-    return torch.tensor(boxes, dtype=torch.int32, device=device), bins
+    rows, tiles = splats.shape[0], len(boxes)
+    words = -(-rows // 32)
+    stride = bins + words * counts_marks
+    counts = splats.new_zeros(tiles, stride, dtype=torch.int32)
+    marks = counts.new_empty(tiles, words)
+    table = b"".join(struct.pack("4i", *box) for box in boxes).ljust(16 * _GROUP, b"\0")
+    _COUNT(_blocks(rows), _THREADS, splats, rows, table, tiles, bins, words, stride, counts, marks)
+    return counts, marks, bins
 
 
 def _blocks(threads: int) -> int:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splatlab.ops import staged
 from splatlab.ops.bilagrid.reference import Window
 from splatlab.ops.kernel import Kernel
 
@@ -28,7 +29,7 @@ _SATURATED = 253  # JPEG leaves clipped areas a little below 255
 _LARGEST_MOVE = 0.25
 
 _THREADS, _MOST_BLOCKS = 256, 1024
-_WINDOW = struct.Struct("4i")
+_WINDOW, ROWS, RATES = struct.Struct("4i"), struct.Struct("2i"), struct.Struct("4f")
 _FORWARD = Kernel("camera_response.cu", "response_forward")
 _BACKWARD = Kernel("camera_response.cu", "response_backward")
 _UPDATE = Kernel("camera_response.cu", "response_update")
@@ -101,14 +102,20 @@ def apply_torch(
 
 
 def apply_cuda(
-    rgb: Tensor, photo: Tensor, exposure: Row, lens: Row, window: Window
+    rgb: Tensor,
+    photo: Tensor,
+    exposure: Row,
+    lens: Row,
+    window: Window,
+    rows: Tensor | None = None,  # [2] int32: take the rows that lie so many after these two
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     rgb = rgb.contiguous()
     if photo.shape != rgb.shape or rgb.shape[2:] != (3,):
         raise ValueError(f"colours {list(rgb.shape)} and photo {list(photo.shape)} must be alike")
     pixels = rgb.shape[0] * rgb.shape[1]
     blocks = min(-(-pixels // _THREADS), _MOST_BLOCKS)
-    inputs = (rgb, photo, exposure.values, lens.values, _WINDOW.pack(*window), rgb.shape[1], pixels)
+    chosen = (exposure.values, lens.values, staged.argument(ROWS, (0, 0) if rows is None else rows))
+    inputs = (rgb, photo, *chosen, _WINDOW.pack(*window), rgb.shape[1], pixels)
     corrected = torch.empty_like(rgb)
     _FORWARD(blocks, _THREADS, *inputs, corrected)
 
@@ -138,5 +145,8 @@ def update_torch(values: Tensor, sums: Tensor, photos: int, skip: Tensor, rates:
     sums.zero_()
 
 
-def update_cuda(values: Tensor, sums: Tensor, photos: int, skip: Tensor, rates: Rates) -> None:
-    _UPDATE(1, _THREADS, values, sums, photos, values.shape[0], skip, *rates, _LARGEST_MOVE)
+def update_cuda(
+    values: Tensor, sums: Tensor, photos: int, skip: Tensor, rates: Rates | Tensor
+) -> None:
+    packed = staged.argument(RATES, rates)
+    _UPDATE(1, _THREADS, values, sums, photos, values.shape[0], skip, packed, _LARGEST_MOVE)

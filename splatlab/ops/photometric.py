@@ -1,5 +1,7 @@
 """L1 and SSIM between a rendering and a uint8 photo, both over one background."""
 
+from collections.abc import Sequence
+from struct import Struct
 from typing import NamedTuple
 
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from splatlab.geometry.camera import Box
+from splatlab.ops import staged
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import Rendering
 from splatlab.ops.ssim import RADIUS, ssim_map, whole_windows
@@ -14,6 +17,7 @@ from splatlab.ops.ssim import RADIUS, ssim_map, whole_windows
 Color = tuple[float, float, float]
 
 _BLOCK_SIDE, _THREADS = 32, 256
+_COLOR = Struct("3f")
 _WINDOWS = Kernel("photometric.cu", "photometric_windows")
 _PIXELS = Kernel("photometric.cu", "photometric_pixels")
 
@@ -22,16 +26,18 @@ class Photo(NamedTuple):
     rgb: Tensor  # [H, W, 3] uint8
     alpha: Tensor | None  # [H, W] uint8
     mask: Tensor | None  # [H, W] bool
-    background: Color
+    background: Color | Tensor  # in a recorded step, [3] on the device
 
 
 def composite(rendering: Rendering, photo: Photo) -> tuple[Tensor, Tensor]:
     """The rendering and the photo over the photo's background, each `[H, W, 3]` in 0..1."""
     rendered, wanted = rendering.rgb, photo.rgb.to(rendering.rgb.dtype) / 255
-    if photo.alpha is None and not any(photo.background):
-        return rendered, wanted
-    background = torch.tensor(photo.background, dtype=wanted.dtype)
-    background = background.to(wanted.device, non_blocking=True)
+    background = photo.background
+    if not isinstance(background, Tensor):
+        if photo.alpha is None and not any(background):
+            return rendered, wanted
+        background = torch.tensor(background, dtype=wanted.dtype)
+        background = background.to(wanted.device, non_blocking=True)
     if photo.alpha is not None:
         wanted = torch.lerp(background, wanted, photo.alpha[..., None].to(wanted.dtype) / 255)
     return rendered + (1 - rendering.alpha[..., None]) * background, wanted
@@ -53,8 +59,7 @@ def differentiate(
     rendering: Rendering,
     photo: Photo,
     own: Box,
-    l1_weight: float,
-    ssim_weight: float,
+    weights: Sequence[float] | Tensor,  # [2]: of one channel's L1, and of its 1 − SSIM
     totals: Tensor,  # [2]
 ) -> Rendering:
     """In CUDA: add the terms of `own` to `totals`; return their gradient, zero outside `own`."""
@@ -67,7 +72,9 @@ def differentiate(
     blocks = (-(-width // _BLOCK_SIDE), -(-height // _BLOCK_SIDE))
     slopes = rgb.new_empty(3, 3, height, width)
     d_rgb, d_alpha = torch.empty_like(rgb), torch.empty_like(alpha)
-    images = (rgb, alpha, photo.rgb, photo.alpha, photo.mask, *photo.background, width, height)
-    _WINDOWS(blocks, _THREADS, *images, *own, ssim_weight / 3, slopes, totals)
-    _PIXELS(blocks, _THREADS, *images, *own, l1_weight / 3, slopes, totals, d_rgb, d_alpha)
+    background = staged.argument(_COLOR, photo.background)
+    l1_weight, ssim_weight = (staged.argument(staged.FLOAT, weight) for weight in weights)
+    images = (rgb, alpha, photo.rgb, photo.alpha, photo.mask, background, width, height)
+    _WINDOWS(blocks, _THREADS, *images, *own, ssim_weight, slopes, totals)
+    _PIXELS(blocks, _THREADS, *images, *own, l1_weight, slopes, totals, d_rgb, d_alpha)
     return Rendering(d_rgb, d_alpha)

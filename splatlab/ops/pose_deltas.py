@@ -17,6 +17,7 @@ from torch import Tensor
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Poses
 from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.ops import staged
 from splatlab.ops.kernel import Kernel
 
 _RATE1, _RATE2, _EPS = 1 - 0.9, 1 - 0.999, 1e-8  # torch.optim.Adam's defaults
@@ -47,7 +48,8 @@ def poses_torch(bases: Tensor, deltas: Tensor, photo_ids: Sequence[int]) -> Pose
     return _inverted(refined_cam_to_world(bases[ids], deltas[ids]))
 
 
-def poses_cuda(bases: Tensor, deltas: Tensor, photo_ids: Sequence[int]) -> Poses:
+def poses_cuda(bases: Tensor, deltas: Tensor, photo_ids: Sequence[int] | Tensor) -> Poses:
+    """Ids in a tensor are int32, on the device, and not checked."""
     views = len(photo_ids)
     kernel, batch = _kernel_and_batch("refined_poses", photo_ids, bases)
     poses = Poses(bases.new_empty(views, 4, 4), bases.new_empty(views, 3))
@@ -99,10 +101,10 @@ def update_torch(
 def update_cuda(
     bases: Tensor,
     state: PoseState,
-    photo_ids: Sequence[int],
+    photo_ids: Sequence[int] | Tensor,
     grads: Poses,
     skip: Tensor,
-    lr: float,
+    lr: float | Tensor,
     weight_decay: float,
     directions: Tensor | None = None,
 ) -> None:
@@ -110,7 +112,7 @@ def update_cuda(
     photos = bases.shape[0]
     kernel, batch = _kernel_and_batch("update_deltas", photo_ids, bases)
     views = batch, grads.world_to_cam.contiguous(), grads.centers.contiguous(), directions
-    adam = lr, weight_decay, _RATE1, _RATE2, _EPS, _GRADIENT_LIMIT
+    adam = staged.argument(staged.FLOAT, lr), weight_decay, _RATE1, _RATE2, _EPS, _GRADIENT_LIMIT
     kernel(math.ceil(photos / _THREADS), _THREADS, bases, *state, photos, *views, skip, *adam)
 
 
@@ -130,11 +132,15 @@ def _id_tensor(photo_ids: Sequence[int], bases: Tensor) -> Tensor:
     return torch.tensor(photo_ids, dtype=torch.int64).to(bases.device, non_blocking=True)
 
 
-def _kernel_and_batch(name: str, photo_ids: Sequence[int], bases: Tensor) -> tuple[Kernel, bytes]:
-    _check_ids(photo_ids, bases)
+def _kernel_and_batch(
+    name: str, photo_ids: Sequence[int] | Tensor, bases: Tensor
+) -> tuple[Kernel, bytes]:
     views = len(photo_ids)
+    if isinstance(photo_ids, Tensor):
+        return _kernel(name, 16), struct.pack("Pi64x", photo_ids.data_ptr(), views)
+    _check_ids(photo_ids, bases)
     capacity = max(16, 1 << (views - 1).bit_length())
-    batch = struct.pack(f"i{views}i{4 * (capacity - views)}x", views, *photo_ids)
+    batch = struct.pack(f"Pi{views}i{4 * (capacity - views)}x", 0, views, *photo_ids)
     return _kernel(name, capacity), batch
 
 
@@ -150,7 +156,7 @@ def _check_ids(photo_ids: Sequence[int], bases: Tensor) -> None:
             raise SplatlabError(f"There is no pose {photo}: ids run from 0 to {photos - 1}")
 
 
-def _check_grads(photo_ids: Sequence[int], grads: Poses) -> None:
+def _check_grads(photo_ids: Sequence[int] | Tensor, grads: Poses) -> None:
     views = len(photo_ids)
     if grads.world_to_cam.shape != (views, 4, 4) or grads.centers.shape != (views, 3):
         shapes = " and ".join(str(list(grad.shape)) for grad in grads)

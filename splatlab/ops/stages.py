@@ -24,6 +24,11 @@ def add_to_stage(name: str, seconds: float) -> None:
         _recorder.add(name, seconds)
 
 
+def stages_wait() -> bool:
+    """Whether each stage now waits for its kernels, which a CUDA graph cannot."""
+    return _recorder is not None and _recorder.waits
+
+
 class StageRecorder:
     """Sums the time in each stage, and labels the stages for torch's profiler.
 
@@ -33,7 +38,7 @@ class StageRecorder:
 
     def __init__(self, wait_for: torch.device | None = None) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._device = wait_for
+        self._device, self.waits = wait_for, wait_for is not None
         self._lock = threading.Lock()
 
     def start(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from enum import Enum
 
-from splatlab.errors import require
+from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.ops.view_directions import PoseGradient
 from splatlab.settings import NERF, OPTION, SPLATS
 
@@ -30,6 +30,12 @@ class Raster(Enum):
     torch = "torch"
 
 
+class Launch(Enum):
+    eager = "eager"  # the host launches each kernel, and waits for the count of overlaps
+    queued = "queued"  # it launches each kernel, and does not wait
+    graph = "graph"  # it replays the queued step as a CUDA graph
+
+
 @dataclass(frozen=True)
 class Kernels:
     step: Step
@@ -40,12 +46,18 @@ class Kernels:
     pose: PoseGradient  # of the stock step; the fused one has it built in
     pose_update: Op
     response: Op  # exposure and vignetting
+    launch: Launch = Launch.eager  # as asked for; the step may not allow it
+    concurrent_megapixels: float = 0.0
+    batched_backward: bool = False
 
     def in_use(self, bilagrid: bool, pose_opt: bool, response: bool = False) -> dict[str, str]:
         """The variants that a run with these corrections really calls."""
         unused = {"bilagrid": not bilagrid, "pose": not pose_opt, "pose_update": not pose_opt}
-        unused["response"] = not response
-        used = {f.name: getattr(self, f.name).name for f in fields(self) if not unused.get(f.name)}
+        unused |= {"response": not response, "launch": True}
+        parts = {name: value for name, value in vars(self).items() if isinstance(value, Enum)}
+        used = {name: value.name for name, value in parts.items() if not unused.get(name)}
+        if self.batched_backward:
+            used["raster_backward"] = "batched"
         if pose_opt and self.step is Step.fused:
             used["pose"] = "fused"
         return used
@@ -76,12 +88,25 @@ class KernelConfig:
     response: Op | None = field(default=None, metadata=SPLATS)
     hash_grid: Op | None = field(default=None, metadata=NERF)  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
+    # Our blending's backward pass sums the gradients of 8 splats at a time.
+    batched_backward: bool = field(default=False, metadata=SPLATS)
+    # A run whose step allows nothing else is eager, and says why.
+    launch: Launch = field(default=Launch.eager, metadata=SPLATS)
+    # Unless eager: small tiles run side by side, as many as have this many pixels together.
+    concurrent_megapixels: float = field(default=0.75, metadata=SPLATS)
+
+    def __post_init__(self) -> None:
+        require_within(self, "kernels", concurrent_megapixels=NOT_NEGATIVE)
 
     def resolve(self, on_gpu: bool, packed: bool = True) -> Kernels:
         self._check_device(on_gpu)
         ours = on_gpu and self.preset is not Preset.stock
         op = Op.cuda if ours else Op.torch
         binning, raster = self._rasterizer(on_gpu, ours)
+        require(
+            raster is Raster.cuda or not self.batched_backward,
+            f"kernels.batched_backward needs kernels.raster=cuda, and this run has {raster.name}.",
+        )
         return Kernels(
             step=self._step(ours, packed),
             loss=self.loss or op,
@@ -91,6 +116,9 @@ class KernelConfig:
             pose=self.pose or (PoseGradient.cuda if ours and packed else PoseGradient.broadcast),
             pose_update=self.pose_update or op,
             response=self.response or op,
+            launch=self.launch,
+            concurrent_megapixels=self.concurrent_megapixels,
+            batched_backward=self.batched_backward,
         )
 
     def resolve_nerf(self, on_gpu: bool) -> NerfKernels:
@@ -105,7 +133,7 @@ class KernelConfig:
             if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
                 key = "kernels" if part.name == "preset" else f"kernels.{part.name}"
                 return f"{key}={value.name}"
-        return None
+        return "kernels.batched_backward=true" if self.batched_backward else None
 
     def _check_device(self, on_gpu: bool) -> None:
         setting = self.gpu_only_setting()

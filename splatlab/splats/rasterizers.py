@@ -9,8 +9,9 @@ from torch import Tensor
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, blend, blend_cuda, screen
 from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
+from splatlab.ops.staged import Capacity
 from splatlab.ops.tile_sorter import TileSorter
-from splatlab.ops.variants import Raster
+from splatlab.ops.variants import Kernels, Raster
 from splatlab.splats import gsplat_ops
 
 # Takes one camera's screen splats [M, 12] and its tiles' boxes, and gives a call for each box.
@@ -77,13 +78,13 @@ def binned_gsplat_rasterizer(
 
 
 def cuda_rasterizer(
-    splats: Tensor, boxes: Sequence[Box], channels: Channels
+    splats: Tensor, boxes: Sequence[Box], channels: Channels, batched: bool = False
 ) -> list[Callable[[], Blend]]:
     """Our binning and our blending."""
     sorter = TileSorter(splats, boxes)
 
     def render(index: int) -> Blend:
-        blended = blend_cuda.blend(splats, sorter.take(index), channels)
+        blended = blend_cuda.blend(splats, sorter.take(index), channels, batched)
 
         def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             with sorter.sorting_after(index):
@@ -94,12 +95,33 @@ def cuda_rasterizer(
     return [partial(render, index) for index in range(len(boxes))]
 
 
+def bounded_rasterizer(
+    capacity: Capacity,
+    splats: Tensor,
+    boxes: Sequence[Box],
+    channels: Channels,
+    batched: bool = False,
+) -> list[Callable[[], Blend]]:
+    """`cuda_rasterizer` with no wait for the GPU. Its calls may be made on different streams."""
+
+    def render(tile: binning.CountedTile) -> Blend:
+        return blend_cuda.blend(splats, binning.sort(splats, tile), channels, batched)
+
+    return [partial(render, tile) for tile in binning.count_within(splats, boxes, capacity)]
+
+
 RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
     (Raster.torch, Raster.torch): torch_rasterizer,
     (Raster.gsplat, Raster.gsplat): gsplat_rasterizer,
     (Raster.cuda, Raster.gsplat): binned_gsplat_rasterizer,
     (Raster.cuda, Raster.cuda): cuda_rasterizer,
 }
+
+
+def rasterizer_for(kernels: Kernels) -> Rasterizer:
+    if kernels.batched_backward:
+        return partial(cuda_rasterizer, batched=True)
+    return RASTERIZERS[kernels.binning, kernels.raster]
 
 
 def _nothing(splats: Tensor, box: Box, channels: Channels) -> Blend:

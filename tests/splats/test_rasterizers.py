@@ -1,5 +1,7 @@
 """Each GPU rasterizer against the torch one in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from splatlab.data.tiles import grid_boxes
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, screen, tile_sorter
 from splatlab.ops.screen import Channels, Rendering, Weighing
+from splatlab.ops.staged import Capacity
 from splatlab.splats import rasterizers
 from tests.splats import cases
 from tests.splats.cases import assert_near
@@ -82,6 +85,12 @@ def test_our_weighing(kernel_device):
     check_weighing(rasterizers.cuda_rasterizer, kernel_device)
 
 
+def test_the_batched_backward_pass(kernel_device):
+    batched = partial(rasterizers.cuda_rasterizer, batched=True)
+    check(batched, kernel_device, ALL_CHANNELS[1], grid_boxes(CAMERA, 2))
+    check_weighing(batched, kernel_device)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gsplat_rasterizer", "binned_gsplat_rasterizer"])
 def test_gsplat_weighing(name):
@@ -141,3 +150,23 @@ def test_packing_for_gsplat_keeps_each_bin_and_returns_each_gradient(kernel_devi
     expected[rows, :2] -= splats.new_tensor(boxes[3][:2])
     expected[:, screen.ABS_MEAN] = 2 * expected[:, :2]
     assert torch.equal(into, expected + 1)
+
+
+@pytest.mark.parametrize("grid", [1, 5])
+def test_binning_without_a_wait(kernel_device, grid):
+    capacity = Capacity(5000, torch.zeros(1, dtype=torch.int32, device=kernel_device))
+    rasterizer = partial(rasterizers.bounded_rasterizer, capacity)
+    check(rasterizer, kernel_device, Channels(), grid_boxes(CAMERA, grid))
+
+
+def test_a_tile_that_exceeds_the_capacity_is_empty_and_says_what_it_needs(kernel_device):
+    camera = cases.random_camera(700, 420)
+    splats = cases.screen_splats(cases.random_gaussians(60), camera).to(kernel_device)
+    boxes = [camera.frame, Box(300, 200, 340, 240)]  # more bins than the prefix sum has threads
+    large, small = (counted() for counted in binning.count(splats, boxes))
+    for size, first in ((large.overlaps, large.overlaps), (large.overlaps - 1, 0)):
+        capacity = Capacity(size, torch.zeros(1, dtype=torch.int32, device=kernel_device))
+        tiles = binning.count_within(splats, boxes, capacity)
+        assert [int(tile.total) for tile in tiles] == [first, small.overlaps]
+        assert int(capacity.needed) == large.overlaps > small.overlaps > 0
+        assert torch.equal(tiles[0].ends, large.ends[: len(tiles[0].ends)] * bool(first))

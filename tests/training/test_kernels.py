@@ -31,11 +31,23 @@ def test_stock_only_settings_select_the_stock_step_or_are_refused(setting):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"preset": Preset.fused}, {"bilagrid": Op.cuda}, {"raster": Raster.gsplat}]
+    "setting",
+    [
+        {"preset": Preset.fused},
+        {"bilagrid": Op.cuda},
+        {"raster": Raster.gsplat},
+        {"batched_backward": True},
+    ],
 )
 def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
     with pytest.raises(SplatlabError, match="needs a CUDA GPU"):
         used(on_gpu=False, **setting)
+
+
+def test_the_batched_backward_pass_is_reported_and_needs_our_blending():
+    assert used(batched_backward=True, raster=Raster.cuda)["raster_backward"] == "batched"
+    with pytest.raises(SplatlabError, match=r"needs kernels\.raster=cuda"):
+        used(batched_backward=True)
 
 
 def test_a_recipe_prefers_our_blending_only_where_it_can_run():

@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from splatlab.ops import staged
 from splatlab.ops.bilagrid import reference
 from splatlab.ops.bilagrid.launch import Launch, Problem, plan
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
@@ -96,18 +97,25 @@ def total_variation_backward(grids: Tensor, d_total: Tensor) -> Tensor:
 
 
 def adam_step(
-    state: AdamState, first: int, gradient: Tensor, rates: AdamRates, skip: Tensor, total: Tensor
+    state: AdamState,
+    first: int | Tensor,
+    gradient: Tensor,
+    rates: AdamRates,
+    skip: Tensor,
+    total: Tensor,
+    lr: Tensor | None = None,  # on the device, in place of that in `rates`
 ) -> None:
     """As the reference, but it overwrites `gradient`."""
     count, channels, *volume = gradient.shape
     # Blocks of different grids would read the drift while others add to it.
     old_drift = state.drift if count == 1 else state.drift.clone()
-    tensors = (*state, old_drift, gradient, total, skip)
+    tensors = (*state, old_drift, gradient, total, skip, staged.argument(staged.INT, first))
     weights = _pair_weights(rates.tv_weight / channels, *volume)
-    adam = (rates.lr, rates.log_beta1, rates.log_beta2, reference.ADAM_EPS)
+    rate = staged.argument(staged.FLOAT, rates.lr if lr is None else lr)
+    adam = (rate, rates.log_beta1, rates.log_beta2, reference.ADAM_EPS)
     threads = min(32 * math.ceil(math.prod(volume) / 32), 1024 if count == 1 else 256)
     _kernel("variation", "adam_step", RUN=4)(
-        count * channels, threads, *tensors, first, state.grids.shape[0], *volume, *weights, *adam
+        count * channels, threads, *tensors, state.grids.shape[0], *volume, *weights, *adam
     )
 
 
