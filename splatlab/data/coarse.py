@@ -11,9 +11,11 @@ from torch import Tensor
 from splatlab.data.pixels import Pixels
 from splatlab.errors import require, require_within
 from splatlab.geometry.camera import Camera
+from splatlab.ops.shrink import shrink
 from splatlab.settings import yields_to
 
 _LEVELS_PER_OCTAVE = 4
+LARGEST_SCALE = 2 ** (-1 / _LEVELS_PER_OCTAVE)  # below the full size
 
 
 @dataclass
@@ -47,6 +49,8 @@ def resized(camera: Camera, pixels: Pixels, size: tuple[int, int]) -> tuple[Came
     """To a (width, height) that is no larger."""
     if size == (camera.width, camera.height):
         return camera, pixels
+    if pixels.rgb.is_cuda:
+        return camera.resized(*size), Pixels._make(shrink(*pixels, size))
 
     def mean(layer: Tensor) -> Tensor:
         return torch.from_numpy(cv2.resize(layer.numpy(), size, interpolation=cv2.INTER_AREA))

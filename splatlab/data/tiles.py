@@ -57,14 +57,16 @@ class View:
     def retiled(self, grid: int, halo: int = HALO) -> "View":
         return replace(self, tiles=cut_tiles(self.camera, self.pixels, grid, halo))
 
-    def pin_memory(self) -> "View":
-        """Copy the tiles into page-locked memory, from which uploads overlap compute."""
+    def pin_memory(self, whole: bool = False) -> "View":
+        """Copy the tiles, or the whole view, into page-locked memory, where uploads overlap."""
 
         def pinned(layer: Tensor) -> Tensor:
             copy = layer.new_empty(layer.shape, pin_memory=True)
             copy.numpy()[...] = layer.numpy()  # torch's copy would wake a pool of threads
             return copy
 
+        if whole:
+            return replace(self, pixels=self.pixels.map(pinned)).retiled(self.grid)
         tiles = (replace(tile, pixels=tile.pixels.map(pinned)) for tile in self.tiles)
         return replace(self, tiles=tuple(tiles))
 
