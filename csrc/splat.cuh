@@ -5,18 +5,20 @@
 constexpr float NEAR_PLANE = 0.01f, DILATION = 0.3f, MAX_SIGMAS = 3.33f, FRUSTUM_MARGIN = 0.15f;
 
 // The tensors of `Gaussians`, or of one of their Adam moments.
-struct Fields {
-    float *means, *log_scales, *quats, *logit_opacities, *sh_dc;
+template <class T>
+struct FieldsOf {
+    T *means, *log_scales, *quats, *logit_opacities, *sh_dc;
     void* sh_rest;
 };
+using Fields = FieldsOf<float>;
 
 // A splat's parameters but for the higher SH, or their gradient, or one of their moments.
 constexpr int MEAN = 0, LOG_SCALE = 3, QUAT = 6, LOGIT = 10, DC = 11, BASE = 14;
 using Base = float[BASE];
 
 // Calls visit(index in Base, its element in `fields`).
-template <class Visit>
-__device__ __forceinline__ void for_base(const Fields& fields, long long row, Visit visit) {
+template <class T, class Visit>
+__device__ __forceinline__ void for_base(const FieldsOf<T>& fields, long long row, Visit visit) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
         visit(MEAN + i, fields.means[3 * row + i]);
@@ -28,8 +30,9 @@ __device__ __forceinline__ void for_base(const Fields& fields, long long row, Vi
     visit(LOGIT, fields.logit_opacities[row]);
 }
 
-__device__ __forceinline__ void load_base(const Fields& fields, long long row, Base& base) {
-    for_base(fields, row, [&](int i, float& element) { base[i] = element; });
+template <class T>
+__device__ __forceinline__ void load_base(const FieldsOf<T>& fields, long long row, Base& base) {
+    for_base(fields, row, [&](int i, T& element) { base[i] = element; });
 }
 
 __device__ __forceinline__ void store_base(const Fields& fields, long long row, const Base& base) {

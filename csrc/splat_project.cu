@@ -1,14 +1,12 @@
 // Activations, projection and SH in one pass: parameters in, screen splats out.
-#include "shading.cuh"
-
-constexpr int ROWS = 64;
+#include "shading_rows.cuh"
 
 // Also zeroes the screen gradients `grads`, if given, which spares a pass of their own.
+// `staged_lens`, if given, replaces `given_lens`, so that a replayed launch sees another camera.
 extern "C" __global__ void __launch_bounds__(ROWS) splat_project(
-    Fields params, long long count, const float* pose, const float* eye, Lens lens, int degree,
-    bool antialiased, float4* splats, float4* grads) {
-    __shared__ float4 staged[RestRun<ROWS>::STORED];
-    __shared__ bool seen[ROWS];
+    Fields params, long long count, const float* pose, const float* eye, Lens given_lens,
+    const Lens* staged_lens, int degree, bool antialiased, float4* splats, float4* grads) {
+    __shared__ RestRun<Coefficient>::Shared staged;
     const long long first = (long long)blockIdx.x * ROWS, row = first + threadIdx.x;
 
     Base p = {};
@@ -16,16 +14,15 @@ extern "C" __global__ void __launch_bounds__(ROWS) splat_project(
     if (row < count) {
         load_base(params, row, p);
         const Shape shape(p);
+        Lens lens = given_lens;
+        if (staged_lens) lens = *staged_lens;
         splat = Footprint(p, shape, pose, lens).on_screen(shape, lens, antialiased);
     }
-    seen[threadIdx.x] = splat.radius_x > 0;
-    if (degree > 0) {
-        __syncthreads();
-        RestRun<ROWS>(first, count).stage((const float*)params.sh_rest, seen, staged);
-        __syncthreads();
-    }
+    const RestRun<Coefficient> rest(staged, count);
+    const unsigned seen = __ballot_sync(ALL_LANES, splat.radius_x > 0);
+    if (degree > 0 && seen) rest.stage(rest.load(params.sh_rest, seen));
     if (splat.radius_x > 0) {
-        const Shading shading(p, (const float*)staged + threadIdx.x * REST, eye, degree);
+        const Shading shading(p, rest.own_row(), eye, degree);
         splat.r = fmaxf(shading.color[0], 0.f);
         splat.g = fmaxf(shading.color[1], 0.f);
         splat.b = fmaxf(shading.color[2], 0.f);

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from splatlab.data.digest import SAMPLED_BYTES
 from splatlab.data.messages import listing
 from splatlab.data.scene import Scene
 from splatlab.errors import SplatlabError, require
@@ -23,7 +24,6 @@ from splatlab.splats.gaussians import Gaussians
 log = logging.getLogger(__name__)
 
 FORMAT = 1  # raise it when older releases could not read the file, and keep reading the old ones
-_SAMPLED_BYTES = 2**16  # of each photo's files
 _TOLERANCE = 5e-4  # of a camera's numbers: more than writing them as text changes
 
 
@@ -94,14 +94,12 @@ class Checkpoint:
 
         now = describe_photos(scene)
         pairs = [(name, self.photos[name], now[name]) for name in now if name in self.photos]
-        moved = {name for name, a, b in pairs if not _same_camera(a["camera"], b["camera"])}
+        moved = {name for name, a, b in pairs if not _same_camera(a, b)}
         trained = sorted(moved & set(names))
         require(not trained, f"{other}: the pose or lens of {listing(trained)} has changed.")
         changes = {
             "The held-out cameras of %s have changed": moved,
-            "The files of %s have changed": {
-                name for name, a, b in pairs if a["size"] == b["size"] and a["files"] != b["files"]
-            },
+            "The files of %s have changed": {name for name, a, b in pairs if _other_files(a, b)},
             "The scene has gained or lost %s": now.keys() ^ self.photos.keys(),
         }
         for message, photos in changes.items():
@@ -127,14 +125,24 @@ def describe_photos(scene: Scene) -> dict[str, Any]:
         layers = filter(None, (source.color, source.mask))
         described[photo.name] = {
             "camera": [float(number) for number in numbers],
+            "is_fisheye": lens.is_fisheye,
+            "place": "/".join(source.color.path.parts[-2 - photo.name.count("/") :]),
             "size": [int(photo.camera.width), int(photo.camera.height)],
-            "files": [fingerprint(layer.path, _SAMPLED_BYTES) for layer in layers],
+            "files": [fingerprint(layer.path, SAMPLED_BYTES) for layer in layers],
         }
     return described
 
 
-def _same_camera(a: list[float], b: list[float]) -> bool:
-    return len(a) == len(b) and np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE)
+def _same_camera(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    a, b = then["camera"], now["camera"]
+    is_same_kind = then.get("is_fisheye") in (None, now["is_fisheye"]) and len(a) == len(b)
+    return is_same_kind and np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def _other_files(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A reduced copy in another folder, such as `images_2`, is no change."""
+    compares = then["size"] == now["size"] or then.get("place") == now["place"]
+    return compares and then["files"] != now["files"]
 
 
 def read_config(path: Path) -> dict[str, Any]:

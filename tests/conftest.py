@@ -16,6 +16,11 @@ os.environ.setdefault(
 )
 
 
+def pytest_collection_modifyitems(items):
+    """Long runs on the demo go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.path.name.startswith("test_demo_"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-_KINDS = ("ops", "step", "rays", "scene")
+_KINDS = ("ops", "step", "ranks", "rays", "scene")
 _OUT = Path("outputs/bench")
 _EXAMPLES = """examples:
   splatlab bench ops --quick --only slice
   splatlab bench step data.path=garden model.init_ply=runs/garden/splats.ply
   splatlab bench step data.path=garden --vary data.grid=1 --vary 'data.grid=3 kernels=stock'
+  splatlab bench ranks data.path=garden --splats 20000000 --ranks 1 2 4
   splatlab bench rays data.path=lego
   splatlab bench scene garden big --size 5187 3361 --photos 24
 
@@ -30,6 +31,10 @@ def main(argv: Sequence[str]) -> int:
 
         variants = args.vary and [shlex.split(variant) for variant in args.vary]
         step.run(args.out, args.overrides, variants, args.steps, args.profile)
+    elif args.kind == "ranks":
+        from splatlab.bench import ranks
+
+        ranks.run(args.out, args.overrides, args.splats, args.ranks)
     elif args.kind == "rays":
         from splatlab.bench import rays
 
@@ -72,11 +77,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=_positive, default=1000, metavar="N", help="timed steps a row (1000)")
     add("--profile", action="store_true", help="also list the costliest kernels")
 
+    ranks = kind("ranks", "measure the memory and traffic of ranks that share one GPU")
+    add = ranks.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="as data.path=DIR trainer.save=true")
+    add("--splats", type=_positive, default=20_000_000, metavar="N", help="in all (20000000)")
+    add("--ranks", type=_positive, nargs="+", default=[1, 2, 4], metavar="N", help="(1 2 4)")
+
     rays = kind("rays", "time each ray source, against loading a ray at a time")
     add = rays.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="as data.path=DIR data.rays.workers=4")
     add("--steps", type=_positive, default=1024, metavar="N", help="batches a source (1024)")
-    for add in (ops.add_argument, step.add_argument, rays.add_argument):
+    for add in (ops.add_argument, step.add_argument, ranks.add_argument, rays.add_argument):
         add("--out", type=Path, default=_OUT, metavar="DIR", help="for results (%(default)s)")
 
     add = kind("scene", "copy a scene with larger or more photos").add_argument

@@ -24,7 +24,7 @@ from splatlab.training.device import choose_device, fresh_gpu
 
 _WINDOW = 20  # steps between two looks at the clock; the first window warms up
 _PROFILED_STEPS = 10
-_FUSIONS = [[f"+fusion={name}"] for name in ("none", "loss", "binning", "step", "raster")]
+_FUSIONS = "none loss binning step raster compact lazy queued graph photos batched"
 
 
 class _Stopwatch(Callback):
@@ -54,7 +54,8 @@ def run(
     """Write `step.json` into `out`, and print a row for each variant."""
     on_gpu = torch.cuda.is_available()
     require(on_gpu or not profile, "--profile lists GPU kernels, and needs a CUDA GPU.")
-    variants = variants or (_FUSIONS if on_gpu else _FUSIONS[:1])
+    fusions = [[f"+fusion={name}"] for name in _FUSIONS.split()]
+    variants = variants or (fusions if on_gpu else fusions[:1])
     fixed = [
         "recipe=reference",
         f"trainer.max_steps={_WINDOW * (1 + -(-steps // _WINDOW))}",

@@ -7,7 +7,7 @@ import copy
 import difflib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -30,6 +30,8 @@ Plain = dict[str, Any]
 
 # The groups whose `_target_` names a dataclass, which then gives their keys.
 VARIANTS: dict[str, type] = {"tiling": Tiling, "strategy": Strategy}
+# What `${hydra:runtime.output_dir}` resolves to, so that a config holds for any run's folder.
+RUN_FOLDER = "{run_folder}"
 
 
 def typed(values: Mapping[str, Any]) -> DictConfig:
@@ -122,11 +124,22 @@ def read_yaml(path: Path) -> Plain:
 
 def escaped(value: Any) -> Any:
     """Text, also within lists and dicts, in the form that OmegaConf reads back unchanged."""
+    return _with_each_text(value, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def in_run_folder(value: Any, folder: Callable[[], Path]) -> Any:
+    """With the folder in the place of `RUN_FOLDER`. It is asked for only if some text needs it."""
+    return _with_each_text(
+        value, lambda text: re.sub(re.escape(RUN_FOLDER), lambda _: str(folder()), text)
+    )
+
+
+def _with_each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _with_each_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [_with_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 @contextmanager

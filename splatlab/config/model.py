@@ -40,6 +40,10 @@ class LearningRates:
     sh_dc: float = 2.5e-3
     sh_rest: float = 1.25e-4
     means_final_fraction: float = 0.01
+    # The last rate of positions is at most so many of the photos' pixels, on a typical surface.
+    means_final_pixels: float | None = field(
+        default=None, kw_only=True, metadata=yields_to("means_final_fraction")
+    )
     means_per_size: float = 0.0  # so many of a splat's own mean scale add to the scene's
     cooldown: float = 0.0  # the last share of the run, over which all rates fall to zero
     beta1: float = 0.9
@@ -47,7 +51,7 @@ class LearningRates:
 
     def __post_init__(self) -> None:
         for rate in fields(self):
-            is_valid = 0 <= getattr(self, rate.name) < math.inf
+            is_valid = 0 <= (getattr(self, rate.name) or 0) < math.inf
             require(is_valid, f"model.lr.{rate.name} must be finite and not negative.")
         require_within(self, "model.lr", cooldown=(0, 1), beta1=(0, 0.9999), beta2=(0, 0.9999))
 
@@ -63,7 +67,9 @@ class SplatConfig:
     background: Background = Background.auto
     # In training, this share of the background is a random colour, which makes splats opaque.
     background_noise: float = field(default=0.0, metadata=SPLATS | yields_to("background"))
-    # Of a splat's scale, as a share of its distance from the nearest training camera.
+    # Around the training cameras, up to this share of the way to the scene's points stays empty.
+    clearance: float = field(default=0.0, metadata=SPLATS)
+    # Of a splat's scale, as a share of its distance from that space or from a training camera.
     max_angular_size: float | None = field(default=None, metadata=SPLATS)
     ssim_weight: float = field(default=0.2, metadata=SPLATS)
     depth_weight: float = 0.0
@@ -72,6 +78,10 @@ class SplatConfig:
     half_sh_moments: bool = field(default=False, metadata=SPLATS)
     # Fused step: Adam leaves alone the splats that no view saw.
     visible_only: bool = field(default=False, metadata=SPLATS)
+    # Under 300 bytes of training state a splat, in place of about 720.
+    compact: bool = field(default=False, metadata=SPLATS)
+    # The higher SH of unseen splats skip Adam's steps, and make them up later.
+    lazy_sh: bool = field(default=False, metadata=SPLATS)
     init_ply: str | None = None  # start from these splats instead of the scene's points
     seeds: SeedConfig = field(default_factory=SeedConfig, metadata=SPLATS)
     # And white balance, for each photo.
@@ -90,8 +100,16 @@ class SplatConfig:
         require(self.sh_degree_every >= 0, "model.sh_degree_every must not be negative.")
         require(0 <= self.ssim_weight <= 1, "model.ssim_weight must be between 0 and 1.")
         require_within(self, "model", depth_weight=NOT_NEGATIVE, background_noise=(0, 1))
-        require_within(self, "model", max_angular_size=(1e-3, math.inf))
+        require_within(self, "model", clearance=(0, 1), max_angular_size=(1e-3, math.inf))
+        require(
+            not (self.lazy_sh and self.visible_only),
+            "model.lazy_sh makes up the steps that model.visible_only drops: choose one.",
+        )
 
     @property
     def is_packed(self) -> bool:
         return self.packed is not False
+
+    @property
+    def keeps_cameras_clear(self) -> bool:
+        return bool(self.clearance or self.max_angular_size)

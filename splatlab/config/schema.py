@@ -24,6 +24,8 @@ class DataConfig(SceneOptions):
     grid: int | str = field(default=1, metadata=SPLATS)  # N×N tiles, or "auto"
     batch_size: int = field(default=1, metadata=SPLATS)
     memory_budget_gib: float | None = None  # of the GPU; None: all that is free
+    # The training photos stay on the GPU, for as long as the budget has room for them.
+    photos_on_gpu: bool = field(default=False, metadata=SPLATS)
     coarse: CoarseToFine = field(default_factory=CoarseToFine, metadata=SPLATS)
     # The scene where `path` is None.
     demo: DemoOptions = field(default_factory=DemoOptions, metadata=FIXED)
@@ -35,7 +37,7 @@ class DataConfig(SceneOptions):
         require(self.path != "", "data.path is empty. Leave it out to train the demo scene.")
         require(
             self.grid == "auto" or (isinstance(self.grid, int) and self.grid >= 1),
-            f"data.grid must be 1 or more, or auto, not {self.grid}.",
+            f"data.grid must be 1 or more, or auto, not {self.grid!r}.",
         )
         require(self.batch_size >= 1, f"data.batch_size must be 1 or more, not {self.batch_size}.")
         budget = self.memory_budget_gib

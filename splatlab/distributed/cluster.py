@@ -77,10 +77,16 @@ def is_started_by_cluster() -> bool:
 def _cluster() -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    # A job of one task, such as submitit's, starts its own ranks.
-    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and SLURMEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)
-    return LightningEnvironment()
+    return SLURMEnvironment(auto_requeue=False) if _has_slurm_siblings() else LightningEnvironment()
+
+
+def _has_slurm_siblings() -> bool:
+    """A lone task, such as submitit's job or a batch script's own command, starts its ranks."""
+    if tasks := os.environ.get("SLURM_STEP_NUM_TASKS"):  # Lightning misses `srun` within `salloc`
+        return int(tasks) > 1
+    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH"
+    tasks = os.environ.get("SLURM_NTASKS", "1")
+    return int(tasks) > 1 and SLURMEnvironment.detect() and not is_batch_script
 
 
 def _is_loopback(address: str) -> bool:

@@ -108,7 +108,9 @@ def _connect(
         if nccl_device is not None:
             ranks.nccl = dist.new_group(backend="nccl", timeout=_NCCL_SILENCE)
             # It connects and takes its memory at first use: before the run measures what is free.
-            ranks.all_reduce(torch.zeros(1, device=nccl_device))
+            sent, ones = torch.zeros(info.size, device=nccl_device), [1] * info.size
+            ranks.all_reduce([sent])
+            ranks.all_to_all(sent, ones, torch.empty_like(sent), ones)
             torch.cuda.synchronize(nccl_device)
     return ranks
 

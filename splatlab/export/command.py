@@ -29,6 +29,7 @@ from splatlab.geometry.bearings import Bearings
 from splatlab.run.saved_splats import UP_IS_A_GUESS, SavedSplats, open_splats
 from splatlab.splats import formats as splat_formats
 from splatlab.splats.formats.placement import Transform, save_transform
+from splatlab.splats.formats.sog import encoding_device
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rotation import rotated
 from splatlab.training.device import fresh_gpu
@@ -126,9 +127,9 @@ class _Export:
         if path.suffix == ".sog":
             trained = [saved.cameras[i] for i in saved.scene.train_ids] if saved.scene else []
             cameras = transform.rotated_cameras(trained, similarity.rotation)
-            gaussians = gaussians.map(lambda values: values.to(saved.device))
+            device = encoding_device(gaussians, saved.device)
             count = splat_formats.write_sog(
-                path, gaussians, frame, antialiased=antialiased, cameras=cameras
+                path, gaussians, frame, antialiased=antialiased, cameras=cameras, device=device
             )
         else:
             count = _WRITERS[path.suffix[1:]](path, gaussians, frame, antialiased=antialiased)

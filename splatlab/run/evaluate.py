@@ -3,19 +3,24 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from splatlab.data.messages import counted
 from splatlab.errors import SplatlabError, require
 from splatlab.files import Outputs, write_json
+from splatlab.models.splat.sharded_module import ShardedModule
 from splatlab.run.file_scores import score_file
 from splatlab.run.final_scores import FinalScores
+from splatlab.run.ranks import follow, joined, lead
 from splatlab.run.reopen import reopen
 from splatlab.run.train import MODULES
 from splatlab.run_folder import RunFolder
 from splatlab.splats.formats import is_splat_file
-from splatlab.training.device import choose_device, device_name, fresh_gpu
+from splatlab.training.device import device_name, fresh_gpu
+from splatlab.training.run_module import RunModule
 from splatlab.training.scoring import ALIGNED, CORRECTED, FITTED, LENS
 
 log = logging.getLogger(__name__)
@@ -107,22 +112,37 @@ def _score_run(
     if json_path is None and folder:
         json_path = folder.evaluation
         _outputs(json_path).check([json_path], _ELSEWHERE)
-    device = choose_device(config.trainer.accelerator)
-    with fresh_gpu(device):
-        final = FinalScores.of(config, device, download)
-        module = MODULES[config.model.kind].from_config(config, device, checkpoint)
-        require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
+    # The run's own ranks may not be at hand, so several must be asked for.
+    asks_for_ranks = any(override.startswith("trainer.devices=") for override in overrides)
+    devices = config.trainer.devices if asks_for_ranks else 1
+    config.trainer = replace(config.trainer, devices=devices, num_nodes=1)
+    # An unfinished run's PLY, if it has one, is of an earlier step.
+    ply = folder.splats if folder and folder.metrics.exists() else None
+
+    def score(module: RunModule, final: FinalScores) -> dict[str, Any]:
         report = final.held_out(module, fit_poses)
-        # An unfinished run's PLY, if it has one, is of an earlier step.
-        ply = folder.splats if folder and folder.metrics.exists() else None
         return {
             "steps": checkpoint.steps_done,
             "mean": report.mean,
             "views": report.views,
             **({"scenes": report.scenes} if report.scenes else {}),
             **final.describe(module, report, ply),
-            "device": device_name(device),
-        }, json_path
+            "device": device_name(module.model.device),
+        }
+
+    with joined(config.trainer) as process, fresh_gpu(process.device):
+        if process.ranks.rank:
+            return follow(process, None), None
+        final = FinalScores.of(config, process.device, download)
+        kind = ShardedModule if devices > 1 else MODULES[config.model.kind]
+        module = kind.from_config(
+            process.within_share(config), process.device, checkpoint, ranks=process.ranks
+        )
+        require(bool(module.model.scene.test_ids), f"{path} held out no photos to score.")
+        if not isinstance(module, ShardedModule):
+            return score(module, final), json_path
+        module.config = config  # the other ranks work out their own share of memory
+        return lead(module, partial(score, module, final), keeps_splats=False), json_path
 
 
 def _outputs(json_path: Path) -> Outputs:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +11,8 @@ from typing import Any, Self
 import torch
 
 from splatlab.config.schema import RunConfig
+from splatlab.data.digest import scene_digest
 from splatlab.data.scene import Scene
-from splatlab.models.splat.evaluation import SplatEvaluator
 from splatlab.models.splat.module import SplatModule
 from splatlab.run.diagnosis import diagnose
 from splatlab.run.lpips import Lpips
@@ -86,8 +87,7 @@ class FinalScores:
             values |= {"worst_view": worst, "worst_view_psnr": best_psnr(report.views[worst])}
         if isinstance(module, SplatModule):
             cameras = [scene.photos[i].camera for i in scene.test_ids]
-            evaluator = SplatEvaluator.of(module.model)
-            values["fps"] = evaluator.frames_per_second(cameras, module.data.grid)
+            values["fps"] = module.evaluator().frames_per_second(cameras, module.data.grid)
         if ply and ply.is_file():
             values["file_bytes"] = ply.stat().st_size
         return values
@@ -95,6 +95,10 @@ class FinalScores:
     def closing_metrics(self, module: RunModule, report: Report, ply: Path) -> dict[str, Any]:
         """For `metrics.json`. It also tells the user what the scores suggest."""
         metrics = self.describe(module, report, ply)
+        data = module.config.data
+        if data.path and not data.more_paths:
+            with suppress(OSError):  # the photos may have gone since they were loaded
+                metrics["scene_digest"] = scene_digest(module.model.scene)
         if isinstance(module, SplatModule) and (diagnosis := diagnose(module, report)):
             metrics |= {"train_psnr": diagnosis.train_psnr, "findings": diagnosis.findings}
             for finding in diagnosis.findings:

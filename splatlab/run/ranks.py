@@ -1,8 +1,5 @@
 """A process's part in a run: its device, its share of the machine, and the other ranks."""
 
-import hashlib
-import io
-import logging
 import os
 import signal
 import sys
@@ -13,24 +10,23 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
 
+from splatlab.checkpoint import Checkpoint
+from splatlab.config.convert import from_plain
 from splatlab.config.schema import RunConfig, TrainerConfig
 from splatlab.data.cache import GIB, default_cache_bytes
 from splatlab.data.parallel import photo_threads
 from splatlab.distributed.cluster import RankInfo, find_rank
 from splatlab.distributed.process_group import process_group
 from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.distributed.shards import Shards
 from splatlab.errors import Stopped, require
-from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.sharded_module import ShardedModule
+from splatlab.run.console import muted
 from splatlab.training.callbacks import StopRequest
 from splatlab.training.device import choose_device
 from splatlab.training.meters import Metrics
 from splatlab.training.run_module import RunModule
-
-log = logging.getLogger(__name__)
-
-_PIECE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -46,42 +42,6 @@ class Process:
         cache_gib = self.cache_gib if data.cache_gib is None else data.cache_gib
         budget = data.memory_budget_gib or self.gpu_gib
         return replace(config, data=replace(data, cache_gib=cache_gib, memory_budget_gib=budget))
-
-    def lead(self, module: RunModule, train: Callable[[], Metrics]) -> Metrics:
-        """The first rank's side. The others resume from its model, and end as its `train` does."""
-        if self.ranks is ALONE:
-            return train()
-        self._send(module.checkpoint().to_plain())
-        try:
-            metrics = train()
-        except Stopped as stop:
-            self._send((None, (str(stop), int(stop.signal))))
-            raise
-        self._send((metrics, None))
-        return metrics
-
-    def outcome(self) -> Metrics:
-        """On the other ranks: what the first one's `train` returned or raised."""
-        metrics, stopped = self.receive()
-        if stopped:
-            raise Stopped(*stopped)
-        return metrics
-
-    def _send(self, value: Any) -> None:
-        """From the first rank to the others' `receive`. Tensors and plain types only."""
-        torch.save(value, file := io.BytesIO())
-        self.ranks.maximum(file.tell())
-        self._broadcast(file.getbuffer())
-
-    def receive(self) -> Any:
-        (size,) = self.ranks.maximum(0)
-        file = io.BytesIO(bytes(size))
-        self._broadcast(file.getbuffer())
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-    def _broadcast(self, data: memoryview) -> None:
-        for piece in torch.frombuffer(data, dtype=torch.uint8).split(_PIECE_BYTES):
-            self.ranks.broadcast([piece])
 
 
 @contextmanager
@@ -141,69 +101,62 @@ def _equal_threads(ranks: Ranks, devices: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class Lockstep(Callback):
-    """Stops all ranks when one asks. Every `every` steps, compares them and logs their traffic.
+def lead(module: ShardedModule, work: Callable[[], Metrics], keeps_splats: bool) -> Metrics:
+    """The first rank's side. The others start from its model, and end as its `work` does."""
+    ranks = module.ranks
+    ranks.broadcast_value(module.checkpoint(module.model.state_dict(splats=False)).to_plain())
+    module.state.deal()
+    module.meet()
+    try:
+        metrics = work()
+    except Stopped as stop:
+        module.calls.end()
+        ranks.broadcast_value((None, (str(stop), int(stop.signal))))
+        raise
+    module.calls.end()
+    ranks.broadcast_value((metrics, None))
+    module.keep_gaussians(keeps_splats)
+    return metrics
 
-    It must follow the callbacks that may ask. Each rank has a single-device Trainer of its own, so
-    that validation, logging and the user's callbacks can run on the first alone.
-    """
 
-    def __init__(self, module: RunModule, stop: StopRequest, every: int) -> None:
-        model = module.model
-        assert isinstance(model, SplatModel)
-        self._model, self._ranks, self._stop = model, model.ranks, stop
-        self._module, self._every = module, every
-        self._stops_next = False
-        self._first = self._logged = (model.steps_done, 0)  # a step, and the bytes up to it
-        self._ranks.barrier()  # the clock starts when the slowest has loaded its photos
+def follow(process: Process, on_finish: Callable[[RunModule], None] | None) -> Metrics:
+    """Any other rank works in silence, and reads nothing of the run's folder."""
+    ranks = process.ranks
+    with muted():
+        checkpoint = Checkpoint.from_plain(ranks.broadcast_value())
+        checkpoint.model["splats"] = Shards(ranks).dealt()
+        config = process.within_share(from_plain(checkpoint.config))
+        module = ShardedModule.from_config(config, process.device, checkpoint, ranks=ranks)
+        del checkpoint
+        module.meet()
 
-    def on_train_start(self, *_: Any) -> None:
-        self._first = self._logged = (self._model.steps_done, self._ranks.exchanged_bytes)
+        stop = StopRequest()
+        with stop.listening():
+            module.serve(lambda: stop.signal)
+            metrics, stopped = ranks.broadcast_value()
+        if stopped:
+            raise Stopped(*stopped)
+        module.keep_gaussians(on_finish is not None)
+        if on_finish:
+            on_finish(module)
+        return metrics
+
+
+class OtherRanks(Callback):
+    """Stops the run when one asks. Every `every` steps, compares them and logs their traffic."""
+
+    def __init__(self, module: ShardedModule, stop: StopRequest, every: int) -> None:
+        self._module, self._stop, self._every = module, stop, every
+        self._logged = (module.model.steps_done, 0)  # a step, and the bytes up to it
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        number, is_asked = self._ranks.maximum(
-            self._stop.signal or 0, trainer.should_stop or self._stops_next
-        )
-        if number and self._stop.signal is None:
-            self._stop.signal = signal.Signals(number)
-        trainer.should_stop = bool(number or is_asked)
-
-        step = self._model.steps_done
-        if step % self._every == 0 or step == self._model.schedule.max_steps or trainer.should_stop:
-            sums = torch.stack([_checksum(tensor) for tensor in self._model.tensors()])
-            self._ranks.require_same(f"their checksums at step {step}", *sums.tolist())
-            now = (step, self._ranks.exchanged_bytes)
-            self._module.write_to_loggers({"exchanged_bytes": _per_step(self._logged, now) or 0})
-            self._logged = now
-
-    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        """The other ranks have begun the next step, so early stopping must wait for its end."""
-        if self._model.steps_done < self._model.schedule.max_steps:
-            self._stops_next, trainer.should_stop = trainer.should_stop, False
-
-    def finish(self) -> dict[str, Any]:
-        """Compare the replicas bit for bit. Returns what `metrics.json` says of the ranks."""
-        digest = hashlib.sha256()
-        for tensor in self._model.tensors():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        self._ranks.require_same("their SHA-256", *digest.digest())
-        size, traffic = self._ranks.size, _per_step(self._first, self._logged)
-        if traffic is not None:
-            message = "%d ranks exchanged %s bytes a step, and hold identical models."
-            log.info(message, size, f"{traffic:,}")
-        return {
-            "ranks": size,
-            "exchanged_bytes_per_step": traffic,
-            "replica_sha256": digest.hexdigest(),
-        }
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The wrapping sum of its bits, which no order of adding changes."""
-    words = tensor.flatten().view(torch.int16 if tensor.element_size() == 2 else torch.int32)
-    return words.sum(dtype=words.dtype).long()
-
-
-def _per_step(since: tuple[int, int], until: tuple[int, int]) -> int | None:
-    steps = until[0] - since[0]
-    return round((until[1] - since[1]) / steps) if steps else None
+        module, step = self._module, self._module.model.steps_done
+        if module.stop_signal:
+            self._stop.signal = self._stop.signal or signal.Signals(module.stop_signal)
+            trainer.should_stop = True
+        if step % self._every == 0 or trainer.should_stop:
+            (since, before), exchanged = self._logged, module.compare_ranks()
+            module.write_to_loggers(
+                {"exchanged_bytes": round((exchanged - before) / (step - since))}
+            )
+            self._logged = (step, exchanged)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,21 @@ import torch
 from hydra.utils import get_method
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from splatlab.checkpoint import Checkpoint
-from splatlab.config.convert import from_plain, instantiate_all, to_yaml
+from splatlab.config.convert import in_run_folder, instantiate_all, to_yaml
 from splatlab.config.saved import as_saved
 from splatlab.config.schema import Accelerator, LoggerBackend, ModelKind, RunConfig
-from splatlab.distributed.ranks import Diverged
 from splatlab.errors import SplatlabError, Stopped, require
 from splatlab.files import write_file, write_json
 from splatlab.models.nerf.module import NerfModule
 from splatlab.models.splat.module import SplatModule
-from splatlab.run.console import muted
+from splatlab.models.splat.sharded_module import ShardedModule
 from splatlab.run.final_scores import FinalScores, with_protocols_photos
 from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
 from splatlab.run.provenance import record_start
-from splatlab.run.ranks import Lockstep, Process, joined
+from splatlab.run.ranks import OtherRanks, Process, follow, joined, lead
 from splatlab.run.start import find_start
 from splatlab.run_folder import RunFolder
 from splatlab.splats.formats import write_ply
@@ -63,7 +63,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     *,
     started: float | None = None,  # the `time.monotonic()` from which `total_seconds` counts
-    on_finish: Callable[[RunModule], None] = lambda module: None,  # before its memory is freed
+    on_finish: Callable[[RunModule], None] | None = None,  # before its memory is freed
 ) -> Metrics:
     """Train, and return what `metrics.json` holds.
 
@@ -72,16 +72,20 @@ def train(
     started = time.monotonic() if started is None else started
     config = with_protocols_photos(config)
 
-    def lead(process: Process) -> Metrics:
+    def run_first(process: Process) -> Metrics:
         """A frame of its own, so that nothing holds the run when `fresh_gpu` frees its memory."""
         run = Run(config, process, gaussians, callbacks, started)
-        metrics = process.lead(run.module, run.train)
-        on_finish(run.module)
+        if isinstance(run.module, ShardedModule):
+            metrics = lead(run.module, run.train, keeps_splats=on_finish is not None)
+        else:
+            metrics = run.train()
+        if on_finish:
+            on_finish(run.module)
         return metrics
 
     with joined(config.trainer) as process, fresh_gpu(process.device):
         try:
-            return lead(process) if process.ranks.rank == 0 else _follow(process, on_finish)
+            return follow(process, on_finish) if process.ranks.rank else run_first(process)
         except torch.OutOfMemoryError as error:
             raise SplatlabError(MODULES[config.model.kind].out_of_memory_advice) from error
 
@@ -102,11 +106,13 @@ class Run:
         self._callback_states = checkpoint.callbacks if checkpoint else {}
         require_logger(config.logger.backend)
         self._final = FinalScores.of(config, process.device)
-        named = instantiate_all("callbacks", config.callbacks, Callback)
+        nodes = in_run_folder(config.callbacks, lambda: self.folder.path)
+        named = instantiate_all("callbacks", nodes, Callback)
         self._callbacks = [*named.values(), *callbacks]
 
         _warn_if_slow(config, process.device, checkpoint.steps_done if checkpoint else 0)
-        self.module = module = MODULES[config.model.kind].from_config(
+        kind = ShardedModule if process.ranks.size > 1 else MODULES[config.model.kind]
+        self.module = module = kind.from_config(
             process.within_share(config), process.device, checkpoint, gaussians, process.ranks
         )
         self.model = module.model
@@ -118,12 +124,15 @@ class Run:
         self._loggers: list[RunLogger] = []
         self._previews = 0 if config.logger.backend is LoggerBackend.csv else config.logger.renders
 
+    @cached_property
+    def folder(self) -> RunFolder:
+        return self._start.folder or RunFolder.create_dated()
+
     def train(self) -> Metrics:
         with self._viewer() as viewers:
             self._callbacks += viewers
             self.module.load_photos()
-            self.folder = folder = self._start.folder or RunFolder.create_dated()
-            metrics = None
+            folder, metrics = self.folder, None
             with folder.claimed(self._start.may_hold_run):
                 try:
                     self._open_folder()
@@ -169,9 +178,9 @@ class Run:
         self._loggers.extend(open_loggers(self.config, folder, model.steps_done))
 
     def _take_steps(self) -> Metrics:
-        """Returns what the profile and the ranks add to the metrics."""
+        """Returns what the profile adds to the metrics."""
         options, module, model = self.config.trainer, self.module, self.model
-        profile, ranks, has_views = self._profile, self._process.ranks, model.scene.test_ids
+        profile, has_views = self._profile, model.scene.test_ids
         if options.initial_scores and model.steps_done == 0:
             first = score_views(module, corrections=False, previews=self._previews)
             totals = module.meters.totals
@@ -187,10 +196,12 @@ class Run:
             previews=self._previews,
             show=self._show_scores,
         )
-        lockstep = Lockstep(module, self._stop, options.log_every) if ranks.size > 1 else None
-        callbacks = [self._stop, profile, self._checkpoints, *self._callbacks, lockstep]
+        ranks = None
+        if isinstance(module, ShardedModule):
+            ranks = OtherRanks(module, self._stop, options.log_every)
+        callbacks = [self._stop, profile, self._checkpoints, *self._callbacks, ranks]
         # Any other callback sees every step, unless it has a `step_interval`.
-        others = filter(None, [profile, *self._callbacks, lockstep])
+        others = filter(None, [profile, *self._callbacks, ranks])
         own = (options.log_every, options.val_check_interval, options.checkpoint_every)
         module.train_in_bursts([*own, *(getattr(each, "step_interval", 1) for each in others)])
         try:
@@ -203,10 +214,7 @@ class Run:
                 enable_checkpointing=keeps_best,
                 default_root_dir=self.folder.path,
             )
-            metrics = lockstep.finish() if lockstep else {}
-        except Diverged:
-            raise
-        except (SplatlabError, torch.OutOfMemoryError):  # such as a photo or a rank that has gone
+        except (SplatlabError, torch.OutOfMemoryError):  # such as a photo that has gone
             if options.save and module.is_worth_saving() and self._checkpoints.try_to_save():
                 log.info("Step %d is saved. %s", model.steps_done, self._resume_hint)
             raise
@@ -216,6 +224,7 @@ class Run:
 
         if self._stop.signal is not None:
             raise self._stopped(is_saved=options.save and self._checkpoints.try_to_save())
+        metrics = {}
         if model.steps_done < options.max_steps:
             log.info("A callback has ended the run at step %d.", model.steps_done)
         elif profile:
@@ -346,30 +355,10 @@ def _warn_if_slow(config: RunConfig, device: torch.device, steps_done: int) -> N
         )
 
 
-def _follow(process: Process, on_finish: Callable[[RunModule], None]) -> Metrics:
-    """Any rank but the first takes its steps in silence, and reads nothing of the run's folder."""
-    with muted():
-        checkpoint = Checkpoint.from_plain(process.receive())
-        config = process.within_share(from_plain(checkpoint.config))
-        module = SplatModule.from_config(config, process.device, checkpoint, ranks=process.ranks)
-        del checkpoint
-        module.load_photos()
-
-        stop = StopRequest()
-        lockstep = Lockstep(module, stop, config.trainer.log_every)
-        with stop.listening():
-            silent = {"logger": False, "enable_checkpointing": False, "log_every_n_steps": 0}
-            _fit(module, callbacks=[lockstep], **silent)
-            lockstep.finish()
-            metrics = process.outcome()
-        on_finish(module)
-        return metrics
-
-
 class _Trainer(Trainer):
     @property
     def received_sigterm(self) -> bool:
-        """Lightning would leave the loop on this rank alone. `StopRequest` ends it on all."""
+        """Lightning would leave the loop by an exception. `StopRequest` ends it in order."""
         return False
 
 
@@ -390,7 +379,7 @@ def _fit(module: RunModule, **options: Any) -> None:
             check_val_every_n_epoch=None,
             limit_val_batches=0,
             num_sanity_val_steps=0,
-            enable_progress_bar=False,
+            enable_progress_bar=any(isinstance(each, ProgressBar) for each in options["callbacks"]),
             enable_model_summary=False,
             **options,
         )

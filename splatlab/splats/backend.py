@@ -1,13 +1,15 @@
 """The two ends of a step: projecting splats, and updating them from their screen gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from splatlab.geometry.camera import Camera, Poses
+from splatlab.losses import learnt_parameters
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
@@ -16,15 +18,37 @@ ADAM_EPS = 1e-15
 ParameterLoss = Callable[[Gaussians], Tensor]
 
 
-def parameter_penalty(losses: Sequence[ParameterLoss], leaves: Gaussians) -> Tensor:
-    """The losses' sum, with its graph. Their own parameters get their gradient here."""
-    modules = [loss for loss in losses if isinstance(loss, nn.Module)]
-    trained = [p for module in modules for p in module.parameters() if p.requires_grad]
+class _WidenedIfRead(Gaussians):
+    """A gradient underflows in float16, but only a loss that reads the SH should pay for a copy."""
+
+    @cached_property
+    def sh_rest(self) -> Tensor:
+        return super().sh_rest.to(self.sh_dc.dtype).requires_grad_()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (getattr(self, field) for field in self._fields)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+
+def parameter_gradients(
+    losses: Sequence[ParameterLoss], gaussians: Gaussians
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The losses' sum, and its finite gradient in each field that they read.
+
+    Their own parameters get their gradient here.
+    """
+    trained = [p for loss in losses for p in learnt_parameters(loss).values()]
+    leaves = gaussians.map(lambda value: value.detach().requires_grad_())
+    shown = _WidenedIfRead(*leaves[:-1], gaussians.sh_rest.detach())
     with torch.enable_grad():
-        penalty = torch.stack([loss(leaves) for loss in losses]).sum()
-        if trained:
-            penalty.backward(inputs=trained, retain_graph=True)
-    return penalty
+        penalty = torch.stack([loss(shown) for loss in losses]).sum()
+    if trained:
+        penalty.backward(inputs=trained, retain_graph=True)
+    inputs = (*leaves[:-1], vars(shown).get("sh_rest", leaves.sh_rest))
+    grads = torch.autograd.grad(penalty, inputs, allow_unused=True)
+    return penalty.detach(), [g if g is None else g.nan_to_num(0, 0, 0).contiguous() for g in grads]
 
 
 @dataclass(frozen=True)

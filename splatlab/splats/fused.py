@@ -9,17 +9,18 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import COLUMNS
-from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_penalty
+from splatlab.splats import compact
+from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_gradients
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
 # These mirror csrc/splat_project.cu and csrc/splat_update.cu.
 _ROWS = 64
-_FIELDS, _LENS, _ADAM = struct.Struct("6Q"), struct.Struct("6f"), struct.Struct("11fI")
+_FIELDS, _ADAM = struct.Struct("6Q"), struct.Struct("11fI2f")
+_LENS, _VIEW = struct.Struct("6f"), struct.Struct("8f")  # a view starts with its lens
 _NO_FIELDS = bytes(_FIELDS.size)
 
 
@@ -28,7 +29,6 @@ class FusedBackend:
     antialiased: bool = False
     visible_only: bool = False
     parameter_losses: Sequence[ParameterLoss] = ()
-    ranks: Ranks = ALONE
 
     def project(
         self,
@@ -37,15 +37,28 @@ class FusedBackend:
         poses: Poses,
         sh_degree: int,
         pose_gradient: bool,
+        parameters: Tensor | None = None,
     ) -> "FusedProjection":
+        """`parameters`, int32 on the device, holds `step_parameters` when the kernels run.
+
+        It then replaces the lenses and the update's numbers, so a CUDA graph can replay the step.
+        """
+        if parameters is not None and parameters.nbytes != _ADAM.size + _VIEW.size * len(cameras):
+            raise ValueError(f"these are not the step parameters of {len(cameras)} views")
         splats, grads = gaussians.means.new_empty(2, len(cameras), gaussians.rows, COLUMNS)
         projection = FusedProjection(
-            self, gaussians, cameras, poses, sh_degree, pose_gradient, splats, grads
+            self, gaussians, cameras, poses, sh_degree, pose_gradient, splats, grads, parameters
         )
         for view, camera in enumerate(cameras):
             outputs = (projection.splats[view], projection.grads[view])
-            self._project(gaussians, camera, poses, view, sh_degree, *outputs)
+            lens = None if parameters is None else _staged_view(parameters, view)
+            self._project(gaussians, camera, poses, view, sh_degree, *outputs, lens)
         return projection
+
+    @staticmethod
+    def step_parameters(cameras: Sequence[Camera], update: Update) -> bytes:
+        """What the kernels read of `cameras` and of the numbers in `update`."""
+        return _adam(update) + b"".join(_VIEW.pack(*view) for view in _views(cameras, update))
 
     def screen_splats(
         self, gaussians: Gaussians, camera: Camera, poses: Poses, sh_degree: int
@@ -63,15 +76,17 @@ class FusedBackend:
         sh_degree: int,
         splats: Tensor,
         grads: Tensor | None,
+        staged_lens: Tensor | None = None,
     ) -> None:
-        _kernel("splat_project", SH_DEGREE=gaussians.sh_degree)(
+        _kernel("splat_project", **_storage(gaussians))(
             -(-gaussians.rows // _ROWS),
             _ROWS,
-            _fields(gaussians, splats.device),
+            _params(gaussians, splats.device),
             gaussians.rows,
             poses.world_to_cam[view],
             poses.centers[view],
             _LENS.pack(*_lens(camera)),
+            staged_lens,
             sh_degree,
             self.antialiased,
             splats,
@@ -92,7 +107,9 @@ class FusedProjection:
         pose_gradient: bool,
         splats: Tensor,  # [B, N, 12]
         grads: Tensor,  # [B, N, 12]
+        parameters: Tensor | None,
     ) -> None:
+        self._parameters = parameters
         self._backend, self._cameras, self._poses = backend, cameras, poses
         self._sh_degree, self._pose_gradient = sh_degree, pose_gradient
         self._gaussians, self._tables = gaussians, (splats, grads)
@@ -102,20 +119,29 @@ class FusedProjection:
     def pose_gradient(self) -> Poses:
         skip = self.grads[0].new_zeros(())
         nothing = Update(1, (0.0,) * 6, (0.0, 0.0), 0.0, 0.0, None, False, None, skip, skip)
-        grads = self._launch([_NO_FIELDS] * 3, None, nothing, FROZEN=1)
+        no_state = (_NO_FIELDS, _NO_FIELDS, None, None, None, _NO_FIELDS)
+        grads = self._launch(no_state, nothing, FROZEN=1)
         assert grads is not None
         return grads
 
     def update(self, state: SplatState, update: Update) -> Poses | None:
         if self.splats[0].shape[0] != state.count:
             raise ValueError("the splats have changed since they were projected")
-        fields = [_fields(group, state.stats.device) for group in (state.exp_avg, state.exp_avg_sq)]
+        if state.params.sh_rest.dtype != self._gaussians.sh_rest.dtype:
+            raise ValueError("the projected splats are not those of this state")
         extra = self._parameter_gradients(update)
-        fields.append(_FIELDS.pack(*(0 if grad is None else grad.data_ptr() for grad in extra)))
-        return self._launch(
-            fields,
+        arguments = (
+            _fields(state.exp_avg),
+            _fields(state.exp_avg_sq),
+            state.exp_avg_scale,
+            state.skipped_steps,
             None if update.stat_scales is None else state.stats,
+            _fields(extra),
+        )
+        return self._launch(
+            arguments,
             update,
+            LAZY=int(state.lazy),
             HALF_MOMENTS=int(state.exp_avg.sh_rest.dtype == torch.bfloat16),
             VISIBLE_ONLY=int(self._backend.visible_only),
             EXTRA_GRADS=int(bool(self._backend.parameter_losses)),
@@ -125,34 +151,29 @@ class FusedProjection:
         """Of the losses on the parameters, for each field; None where they have none."""
         if not self._backend.parameter_losses:
             return [None] * len(self._gaussians)
-        leaves = self._gaussians.map(lambda value: value.detach().requires_grad_())
-        penalty = parameter_penalty(self._backend.parameter_losses, leaves)
-        update.regularizers.add_(penalty.detach())
-        grads = torch.autograd.grad(penalty, leaves, allow_unused=True)
-        grads = tuple(
-            grad if grad is None else grad.nan_to_num(0, 0, 0).contiguous() for grad in grads
-        )
-        self._backend.ranks.broadcast([grad for grad in grads if grad is not None])
+        penalty, grads = parameter_gradients(self._backend.parameter_losses, self._gaussians)
+        update.regularizers.add_(penalty)
         return grads
 
     def _launch(
-        self, fields: Sequence[bytes], stats: Tensor | None, update: Update, **defines: int
+        self, state: Sequence[bytes | Tensor | None], update: Update, **defines: int
     ) -> Poses | None:
-        """`fields` are Adam's two moments, and the gradients to add."""
+        """`state` is the kernel's arguments from `exp_avg` to `extra`."""
         params, views, device = self._gaussians, len(self._cameras), self._gaussians.means.device
-        scales = update.stat_scales or [(0.0, 0.0)] * views
-        rows = [
-            _view_row((*_lens(c), *s), device) for c, s in zip(self._cameras, scales, strict=True)
-        ]
-        table = rows[0] if views == 1 else torch.stack(rows)
-        d_poses = table.new_zeros(views * (16 + 3)) if self._pose_gradient else None
-        _kernel("splat_update", SH_DEGREE=params.sh_degree, **defines)(
+        if self._parameters is None:
+            rows = [_view_row(view, device) for view in _views(self._cameras, update)]
+            table = rows[0] if views == 1 else torch.stack(rows)
+        else:
+            table = _staged_view(self._parameters, 0)
+        d_poses = params.means.new_zeros(views * (16 + 3)) if self._pose_gradient else None
+        _kernel("splat_update", **_storage(params), **defines)(
             -(-params.rows // _ROWS),
             _ROWS,
-            _fields(params, device),
-            *fields,
+            _params(params, device),
+            *state,
             params.rows,
             _adam(update),
+            self._parameters,
             views,
             table,
             *self._poses,
@@ -160,11 +181,8 @@ class FusedProjection:
             self._sh_degree,
             self._backend.antialiased,
             update.absgrad,
-            update.opacity_regularizer / max(params.rows, 1),
-            update.scale_regularizer / max(3 * params.rows, 1),
             update.noise,
             update.skip,
-            stats,
             d_poses,
             update.regularizers,
         )
@@ -179,16 +197,36 @@ def _kernel(name: str, **defines: int) -> Kernel:
     return Kernel(f"{name}.cu", name, **defines)
 
 
-def _fields(gaussians: Gaussians, device: torch.device) -> bytes:
-    """The kernels' `Fields`. A launch checks its tensors, but cannot see inside a struct."""
+def _storage(gaussians: Gaussians) -> dict[str, int]:
+    is_compact = gaussians.sh_rest.dtype == compact.SH_DTYPE
+    return {"SH_DEGREE": gaussians.sh_degree, "COMPACT": int(is_compact)}
+
+
+def _fields(tensors: Sequence[Tensor | None]) -> bytes:
+    return _FIELDS.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+
+
+def _params(gaussians: Gaussians, device: torch.device) -> bytes:
+    """A launch checks its tensors, but cannot see inside a struct."""
     usable = gaussians.means.dtype == torch.float32 and gaussians.means.device == device
+    usable &= gaussians.sh_rest.dtype in (torch.float32, compact.SH_DTYPE)
     if not usable or not all(map(Tensor.is_contiguous, gaussians)):
         raise ValueError(f"the fused step needs contiguous float32 splats on {device}")
-    return _FIELDS.pack(*map(Tensor.data_ptr, gaussians))
+    return _fields(gaussians)
 
 
 def _lens(camera: Camera) -> tuple[float, ...]:
     return camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
+
+
+def _views(cameras: Sequence[Camera], update: Update) -> list[tuple[float, ...]]:
+    scales = update.stat_scales or [(0.0, 0.0)] * len(cameras)
+    return [(*_lens(camera), *scale) for camera, scale in zip(cameras, scales, strict=True)]
+
+
+def _staged_view(parameters: Tensor, view: int) -> Tensor:
+    """The step parameters from that view on."""
+    return parameters[(_ADAM.size + _VIEW.size * view) // parameters.element_size() :]
 
 
 @lru_cache(maxsize=1 << 14)  # an upload each step would wait for the GPU
@@ -202,5 +240,13 @@ def _adam(update: Update) -> bytes:
     per_root_correction = 1 / math.sqrt(1 - beta2**update.number)
     per_size = update.means_per_size / (1 - beta1**update.number)
     return _ADAM.pack(
-        *rates, per_size, 1 - beta1, 1 - beta2, per_root_correction, ADAM_EPS, update.number
+        *rates,
+        per_size,
+        1 - beta1,
+        1 - beta2,
+        per_root_correction,
+        ADAM_EPS,
+        update.number,
+        update.opacity_regularizer,
+        update.scale_regularizer,
     )

@@ -13,7 +13,7 @@ class Gaussians(NamedTuple):
     quats: Tensor  # [N, 4] wxyz, of any length
     logit_opacities: Tensor  # [N]
     sh_dc: Tensor  # [N, 1, 3]
-    sh_rest: Tensor  # [N, (degree + 1)² - 1, 3]
+    sh_rest: Tensor  # [N, (degree + 1)² - 1, 3]; float16 in a compact run
 
     @property
     def rows(self) -> int:
@@ -25,3 +25,7 @@ class Gaussians(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Gaussians":
         return Gaussians(*map(function, self))
+
+    def widened(self) -> "Gaussians":
+        """With `sh_rest` in the type of the other fields."""
+        return self._replace(sh_rest=self.sh_rest.to(self.sh_dc.dtype))

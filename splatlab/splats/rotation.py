@@ -15,7 +15,7 @@ def rotated(gaussians: Gaussians, rotation: np.ndarray) -> Gaussians:
     x, y, z, w = Rotation.from_matrix(rotation).as_quat()
     left_product = [[w, -x, -y, -z], [x, w, -z, y], [y, z, w, -x], [z, -y, x, w]]
     of_sh = sh.rotation_matrix(gaussians.sh_degree, torch.tensor(rotation))[1:, 1:]
-    means, quats, rest = gaussians.means, gaussians.quats, gaussians.sh_rest
+    means, quats, rest = gaussians.means, gaussians.quats, gaussians.widened().sh_rest
     return gaussians._replace(
         means=means @ means.new_tensor(rotation).T,
         quats=quats @ quats.new_tensor(left_product).T,

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.splats import compact as compact_format
 from splatlab.splats.gaussians import Gaussians
 
 log = logging.getLogger(__name__)
 
 _GROUPS = ("params", "exp_avg", "exp_avg_sq")
-_MOMENTS = tuple(f"{group}.{field}" for group in _GROUPS[1:] for field in Gaussians._fields)
+_SKIPPED = "skipped_steps"
+_HISTORY = ("exp_avg", _SKIPPED)  # how the names of Adam's buffers start
 _PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
-_CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move
+_CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move or are converted
 
 
 class SplatState:
@@ -23,11 +25,14 @@ class SplatState:
 
     They live in buffers with spare rows, so that densification works in place. The attributes
     are views of the rows in use, and go stale when the count changes: read them afresh.
+    With `compact`, `params.sh_rest` and the moments have the narrow types of `compact.py`.
     """
 
     params: Gaussians
     exp_avg: Gaussians
     exp_avg_sq: Gaussians
+    exp_avg_scale: Tensor | None  # [N, 1, 1] if compact: the unit of `exp_avg.sh_rest`
+    skipped_steps: Tensor | None  # [N] if lazy: those that `sh_rest` has yet to make up
     stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
     statistics: dict[str, Tensor]  # [N] each, by name: `stats`' two, and those that were added
     buffers: dict[str, Tensor]  # [N, ...] each: a strategy's own
@@ -38,19 +43,25 @@ class SplatState:
         device: torch.device,
         half_sh_moments: bool = False,
         ranks: Ranks = ALONE,
+        compact: bool = False,
+        lazy: bool = False,
     ) -> None:
-        self.ranks = ranks  # each holds a replica
+        self.compact, self.lazy = compact, lazy
+        self.ranks = ranks  # see `ShardedState`
         self.max_rows: int | None = None  # what memory allows
         self._warned = False
         self._gradient_name = "gradient"
-        self._buffers = {"stats": gaussians.means.new_zeros(gaussians.rows, 2, device=device)}
-        for field, value in gaussians._asdict().items():
-            param = value.contiguous().to(device, copy=True)
-            dtype = torch.bfloat16 if half_sh_moments and field == "sh_rest" else value.dtype
-            self._buffers[f"params.{field}"] = param
-            for group in _GROUPS[1:]:
-                self._buffers[f"{group}.{field}"] = torch.zeros_like(param, dtype=dtype)
+        self._buffers = {
+            name: torch.zeros(gaussians.rows, *shape, dtype=dtype, device=device)
+            for name, (shape, dtype) in _layout(gaussians, half_sh_moments, compact, lazy).items()
+        }
         self._resize(gaussians.rows)
+        for rows in _chunks(self.count):
+            chunk = Gaussians(*(value.detach()[rows] for value in gaussians))
+            if compact:
+                chunk = chunk._replace(sh_rest=compact_format.halved(chunk.sh_rest))
+            for param, value in zip(self.params, chunk, strict=True):
+                param[rows] = value
 
     def add_buffer(
         self, name: str, *shape: int, dtype: torch.dtype | None = None, fill: float = 0
@@ -68,12 +79,20 @@ class SplatState:
         self._resize(self.count)
 
     @property
+    def total(self) -> int:
+        """The count on all ranks together."""
+        return self.count
+
+    @property
     def capacity(self) -> int:
         return min(len(buffer) for buffer in self._buffers.values())
 
     @property
     def row_bytes(self) -> int:
-        return sum(b.shape[1:].numel() * b.element_size() for b in self._buffers.values())
+        return sum(self.buffer_row_bytes())
+
+    def buffer_row_bytes(self) -> list[int]:
+        return [b.shape[1:].numel() * b.element_size() for b in self._buffers.values()]
 
     def reserve(self, capacity: int, through_host: bool = False) -> None:
         """Grow one buffer at a time, the largest first, which keeps the peak low.
@@ -96,14 +115,13 @@ class SplatState:
             torch.cuda.empty_cache()  # the old blocks are too small ever to be used again
 
     def make_room(self, rows: int) -> int:
-        """Prepare to append `rows` splats. Returns how many of them fit in every rank's memory."""
+        """Prepare to append `rows` splats. Returns how many of them fit in memory."""
         wanted = self.count + rows
         allowed = wanted if self.max_rows is None else min(wanted, self.max_rows)
         try:
             self.reserve(allowed)
         except torch.OutOfMemoryError:
             self.max_rows = allowed = self.capacity
-        allowed = self.ranks.minimum(allowed)
         if allowed < wanted and rows > 0 and not self._warned:
             log.warning("No memory for more than %d splats: growth stops there.", allowed)
             self._warned = True
@@ -111,13 +129,13 @@ class SplatState:
 
     def append(self, sources: Tensor) -> Tensor:
         """Add copies of the splats `sources [K]`, with no history. Returns their rows `[K]`."""
-        start = self.count
-        self.reserve(start + len(sources))
-        self._resize(start + len(sources))
-        rows = torch.arange(start, self.count, device=sources.device)
+        start, stop = self.count, self.count + len(sources)
+        self.reserve(stop)
+        rows = torch.arange(start, stop, device=sources.device)
         self.copy(sources, rows)
-        for name in (*_MOMENTS, *self._named("stat")):
-            self._buffers[name][start : self.count] = 0
+        for name in self._named(*_HISTORY, "stat"):
+            self._buffers[name][start:stop] = 0
+        self._resize(stop)  # last: if memory runs out, no unwritten row counts as a splat
         if len(sources):
             torch.cuda.empty_cache()  # each round's step buffers would stay there, outgrown
         return rows
@@ -127,7 +145,7 @@ class SplatState:
         self._move((*_PARAMS, *self._named("buffers.")), sources, targets)
 
     def clear_moments(self, rows: Tensor) -> None:
-        for name in _MOMENTS:
+        for name in self._named(*_HISTORY):
             self._buffers[name].index_fill_(0, rows, 0)
 
     def remove(self, unwanted: Tensor) -> None:
@@ -144,16 +162,20 @@ class SplatState:
         return {name: b[: self.count].to("cpu", copy=True) for name, b in self._buffers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """`saved` may be of a state with other options."""
         count = len(saved["stats"])
         self.reserve(count)
-        for name, buffer in self._buffers.items():
-            # A resumed run may ask for a statistic that it did not keep so far.
-            is_new = name.startswith("statistics.") and name not in saved
-            buffer[:count] = 0 if is_new else saved[name].to(buffer.dtype)
+        # A resumed run may ask for one of these that it did not keep so far.
+        new = set(self._named("statistics.", _SKIPPED)) - saved.keys()
+        for rows in _chunks(count):
+            chunk = {name: values[rows] for name, values in saved.items()}
+            chunk = compact_format.converted(chunk, self.compact)
+            for name, buffer in self._buffers.items():
+                buffer[rows] = 0 if name in new else chunk[name].to(buffer.dtype)
         self._resize(count)
 
-    def _named(self, prefix: str) -> list[str]:
-        return [name for name in self._buffers if name.startswith(prefix)]
+    def _named(self, *prefixes: str) -> list[str]:
+        return [name for name in self._buffers if name.startswith(prefixes)]
 
     def _move(self, names: Iterable[str], sources: Tensor, targets: Tensor) -> None:
         chunks = list(zip(sources.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True))
@@ -174,3 +196,30 @@ class SplatState:
             Gaussians(*(self._buffers[f"{group}.{field}"][:count] for field in Gaussians._fields))
             for group in _GROUPS
         )
+        self.exp_avg_scale = self._buffers[compact_format.SCALE][:count] if self.compact else None
+        self.skipped_steps = self._buffers[_SKIPPED][:count] if self.lazy else None
+
+
+def _layout(
+    gaussians: Gaussians, half_sh_moments: bool, compact: bool, lazy: bool
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape of a row, and the type, of each buffer that every run has."""
+    full = gaussians.means.dtype
+    layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {"stats": ((2,), full)}
+    for field, value in gaussians._asdict().items():
+        is_narrow = compact or (half_sh_moments and field == "sh_rest")
+        layout[f"params.{field}"] = (value.shape[1:], full)
+        for group in _GROUPS[1:]:
+            dtype = compact_format.MOMENT_DTYPE if is_narrow else full
+            layout[f"{group}.{field}"] = (value.shape[1:], dtype)
+    if compact:
+        layout[compact_format.SH] = (gaussians.sh_rest.shape[1:], compact_format.SH_DTYPE)
+        layout[compact_format.EXP_AVG] = (gaussians.sh_rest.shape[1:], compact_format.CODE_DTYPE)
+        layout[compact_format.EXP_AVG_SQ] = layout[compact_format.SCALE] = ((1, 1), full)
+    if lazy:
+        layout[_SKIPPED] = ((), torch.uint8)
+    return layout
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(row, min(row + _CHUNK_ROWS, count)) for row in range(0, count, _CHUNK_ROWS)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from splatlab.ops.photometric import Color, Photo
 from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.stages import stage
 from splatlab.splats.backend import Backend, Projection
-from splatlab.splats.exchange import exchange
+from splatlab.splats.exchange import Exchange
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import Rasterizer
 
@@ -64,16 +64,16 @@ class TiledStep:
         gaussians: Gaussians,
         views: Sequence[View],
         poses: Poses,
-        backgrounds: Sequence[Color],
+        backgrounds: Sequence[Color | Tensor],
         sh_degree: int,
         request: Request = Request(),  # noqa: B008
     ) -> Gradients:
-        """Differentiate this rank's tiles, and add the other ranks' gradients and losses."""
+        """Differentiate this rank's tiles, for the gradients of its own `gaussians`."""
         if self._halo > HALO:
             views = [view.retiled(view.grid, self._halo) for view in views]
         channels = Channels(self._needs_depth, request.absgrad)
         with self.ranks.sharing_out_of_memory():
-            shares = self.ranks.shares([view.tiles for view in views])
+            shares = self.ranks.shares([view.tiles for view in views], self.ranks.rank)
             uploads = Uploads((tile for tiles in shares for tile in tiles), gaussians.means.device)
             cameras = [view.camera for view in views]
             projection = self.backend.project(
@@ -83,19 +83,32 @@ class TiledStep:
             weighed = []
             if request.weights or request.error_map:
                 weighed = [splats.new_zeros(len(splats), 2) for splats in projection.splats]
+            exchange, splats, grads, weights = None, projection.splats, projection.grads, weighed
+            if self.ranks is not ALONE:
+                with stage("exchange"):
+                    every_box = [[tile.box for tile in view.tiles] for view in views]
+                    exchange = Exchange(self.ranks, projection, weighed, every_box)
+                splats, grads, weights = exchange.splats, exchange.grads, exchange.weighed
 
-            for slot, (view, tiles) in enumerate(zip(views, shares, strict=True)):
+            def take_tile(slot: int, tile: Tile, render: Callable[[], Blend], sums: tuple) -> None:
+                view = views[slot]
+                target = _target(view, tile, next(uploads), backgrounds[slot], len(views))
+                target = target._replace(step=request.step)
+                self._add_tile(render(), slot, view, tile, target, request.error_map, *sums)
+
+            for slot, tiles in enumerate(shares):
                 boxes = [tile.box for tile in tiles]
-                renders = self.rasterizer(projection.splats[slot], boxes, channels)
-                sums = (totals, projection.grads[slot], weighed[slot] if weighed else None)
-                for tile, render in zip(tiles, renders, strict=True):
-                    target = _target(view, tile, next(uploads), backgrounds[slot], len(views))
-                    target = target._replace(step=request.step)
-                    self._add_tile(render(), slot, view, tile, target, request.error_map, *sums)
-        if self.ranks is not ALONE:
+                renders = self.rasterizer(splats[slot], boxes, channels)
+                sums = (totals, grads[slot], weights[slot] if weights else None)
+                jobs = zip(tiles, renders, strict=True)
+                self._take_tiles([partial(take_tile, slot, *job, sums) for job in jobs])
+            if exchange:
+                with stage("exchange"):
+                    exchange.send_back(channels)
+        if exchange:
             with stage("exchange"):
-                dense = [totals, *(t for part in self.corrections for t in part.tile_sums())]
-                exchange(self.ranks, projection, channels, weighed, dense)
+                dense = [t for part in self.corrections for t in part.tile_sums()]
+                self.ranks.all_reduce([totals, *dense])
         skip = totals.sum().mul_(0).nan_to_num_(1).float()
         return Gradients(projection, totals, skip, weighed)
 
@@ -107,6 +120,10 @@ class TiledStep:
     def _halo(self) -> int:
         """Every term that looks at a tile's own pixels must see all that it looks at."""
         return 2 * max(loss.reach for loss in self.losses)
+
+    def _take_tiles(self, jobs: Sequence[Callable[[], None]]) -> None:
+        for job in jobs:
+            job()
 
     def _add_tile(
         self,
@@ -147,8 +164,15 @@ class TiledStep:
         return Rendering(*(torch.stack(layer).sum(0) for layer in layers if layer))
 
 
-def _target(view: View, tile: Tile, pixels: Pixels, background: Color, views: int) -> Target:
-    pixel_weight, window_weight, depth_weight = (1 / (max(n, 1) * views) for n in view.counts)
+def loss_weights(view: View, views: int) -> list[float]:
+    """Of a pixel, an SSIM window and a depth, in a step of that many views."""
+    return [1 / (max(count, 1) * views) for count in view.counts]
+
+
+def _target(
+    view: View, tile: Tile, pixels: Pixels, background: Color | Tensor, views: int
+) -> Target:
+    pixel_weight, window_weight, depth_weight = loss_weights(view, views)
     return Target(
         Photo(pixels.rgb, pixels.alpha, pixels.mask, background),
         pixels.depth,
@@ -168,7 +192,7 @@ def _weight_maps(
     """`[H, W, 2]`: a pixel's share of the photo, and that times its error. Zero on the halo."""
     maps = rendering.alpha.new_zeros(*rendering.alpha.shape, 2)
     own, share = maps[target.own.slices], 1 / math.prod(view.photo_size)
-    own[..., 0] = share
+    own[..., 0].fill_(share)
     if error_map is not None:
         errors = error_map(*target.images(rendering))
         require(errors.shape == rendering.alpha.shape, "A strategy's error_map must be [H, W].")

@@ -1,22 +1,23 @@
 """The stock backend: gsplat's projection and SH (torch's on a CPU), autograd and torch's Adam."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.errors import require
 from splatlab.geometry import sh
 from splatlab.geometry.camera import Camera, Poses
 from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.ops import projection, screen
 from splatlab.ops.projection import Footprints
 from splatlab.ops.view_directions import PoseGradient, view_directions
-from splatlab.splats import gsplat_ops
-from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_penalty
+from splatlab.splats import compact, gsplat_ops
+from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_gradients
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.sh_adam import step_sh
 from splatlab.splats.state import SplatState
 
 
@@ -26,7 +27,6 @@ class StockBackend:
     packed: bool = True
     pose_variant: PoseGradient = PoseGradient.broadcast
     parameter_losses: Sequence[ParameterLoss] = ()
-    ranks: Ranks = ALONE
 
     def project(
         self,
@@ -36,11 +36,11 @@ class StockBackend:
         sh_degree: int,
         pose_gradient: bool,
     ) -> "StockProjection":
-        leaves = gaussians.map(lambda value: value.detach().requires_grad_())
+        leaves = gaussians.widened().map(lambda value: value.detach().requires_grad_())
         poses = Poses(*(value.detach().requires_grad_(pose_gradient) for value in poses))
         with torch.enable_grad():
             ids, outputs = self._project(leaves, cameras, poses, sh_degree)
-        return StockProjection(leaves, poses, ids, outputs, self.parameter_losses, self.ranks)
+        return StockProjection(leaves, poses, sh_degree, ids, outputs, self.parameter_losses)
 
     @torch.no_grad()
     def screen_splats(
@@ -93,13 +93,15 @@ class StockProjection:
         self,
         leaves: Gaussians,
         poses: Poses,
+        sh_degree: int,
         ids: list[Tensor | None],
         outputs: list[Tensor],
         parameter_losses: Sequence[ParameterLoss],
-        ranks: Ranks,
     ) -> None:
         self._leaves, self._poses, self.rows, self._outputs = leaves, poses, ids, outputs
-        self._parameter_losses, self._ranks = parameter_losses, ranks
+        self._parameter_losses = parameter_losses
+        self._bases = sh.basis_count(sh_degree) - 1  # of sh_rest, that have a gradient
+        self._loss_reads_sh = False
         self.splats = [output.detach() for output in outputs]
         self.grads = [torch.zeros_like(splats) for splats in self.splats]
 
@@ -111,18 +113,11 @@ class StockProjection:
         for screen_grads in self.grads:
             _zero_non_finite(screen_grads)
         grads, pose_grads = self._differentiate(update)
-        self._ranks.broadcast(self._order_dependent(grads))
         stats = self._statistics(state, update)
-        rates = update.learning_rates
-        if update.means_per_size:  # Adam takes one rate, so it steps zeros that are then scaled
-            sizes = state.params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
-            params = state.params._replace(means=torch.zeros_like(state.params.means))
-            _adam(state, params, grads, (1.0, *rates[1:]), update)
-            state.params.means.addcmul_(
-                params.means, sizes.mul_(update.means_per_size).add_(rates[0])
-            )
+        if state.compact or state.lazy:
+            self._step_sh_apart(state, grads, update)
         else:
-            _adam(state, state.params, grads, rates, update)
+            _step(state.params, grads, state.exp_avg, state.exp_avg_sq, update)
         del grads  # what follows needs far less memory than this frees
         applies = 1 - update.skip
         if stats is not None:
@@ -131,10 +126,35 @@ class StockProjection:
             state.params.means.addcmul_(position_noise(state.params, update.noise), applies)
         return pose_grads
 
+    def _step_sh_apart(self, state: SplatState, grads: Gaussians, update: Update) -> None:
+        require(  # this allocates while it changes the state, so it could not be redone
+            not grads.means.is_cuda,
+            "On a GPU, model.compact and model.lazy_sh need kernels.step=fused.",
+        )
+        if update.skip:
+            return
+        generator = torch.Generator(grads.means.device).manual_seed(update.number)
+        stored = [*state.exp_avg[:-1], *state.exp_avg_sq[:-1]]
+        moments = [moment.to(grads.means.dtype) for moment in stored]
+        _step(state.params, grads[:-1], moments[:5], moments[5:], update)
+        if state.compact:
+            for narrow, moment in zip(stored, moments, strict=True):
+                narrow.copy_(compact.rounded(moment, narrow.dtype, generator))
+        seen = torch.full_like(grads.logit_opacities, self._loss_reads_sh, dtype=torch.bool)
+        for ids, splats in zip(self.rows, self.splats, strict=True):
+            in_view = splats[:, screen.RADII.start] > 0
+            seen[in_view if ids is None else ids[in_view]] = True
+        bases = grads.sh_rest.shape[1] if self._loss_reads_sh else self._bases
+        step_sh(state, grads.sh_rest, seen, bases, update, generator)
+
     def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:
         leaves, with_poses = self._leaves, self._poses.centers.requires_grad
-        losses = self._parameter_losses
-        penalties = [parameter_penalty(losses, leaves)] if losses else []
+        extra: Sequence[Tensor | None] = [None] * len(leaves)
+        if self._parameter_losses:
+            total, extra = parameter_gradients(self._parameter_losses, leaves)
+            update.regularizers.add_(total)
+        self._loss_reads_sh = extra[-1] is not None
+        penalties = []
         with torch.enable_grad():
             if update.opacity_regularizer and leaves.rows:
                 opacity = leaves.logit_opacities.sigmoid().mean()
@@ -150,20 +170,13 @@ class StockProjection:
             materialize_grads=True,
         )
         splat_grads = Gaussians(*grads[: len(leaves)]).map(Tensor.contiguous)
+        for grad, more in zip(splat_grads, extra, strict=True):
+            if more is not None:
+                grad.add_(more)
         # A degenerate covariance can overflow although its screen gradient was finite.
-        for grad in splat_grads if self._parameter_losses else splat_grads[:4]:
+        for grad in splat_grads[:4]:
             _zero_non_finite(grad)
         return splat_grads, Poses(*grads[len(leaves) :]) if with_poses else None
-
-    def _order_dependent(self, grads: Gaussians) -> Sequence[Tensor]:
-        """Those in which three or more atomic additions may meet, and round as they arrive."""
-        if self._parameter_losses:
-            return grads  # they may do anything
-        if not grads.means.is_cuda:
-            return ()
-        if len(self.rows) > 2 and self.rows[0] is not None:  # one gather shades all packed views
-            return grads.means, grads.sh_dc, grads.sh_rest
-        return (grads.means,)  # gsplat's SH add to the direction once for each colour
 
     def _statistics(self, state: SplatState, update: Update) -> Tensor | None:
         if update.stat_scales is None:
@@ -193,12 +206,28 @@ def _zero_non_finite(values: Tensor) -> None:
     values.nan_to_num_(0, 0, 0)
 
 
-def _adam(
-    state: SplatState, params: Gaussians, grads: Gaussians, rates: Sequence[float], update: Update
+def _step(
+    params: Gaussians,
+    grads: Sequence[Tensor],  # of the first so many fields, as are the moments
+    exp_avg: Sequence[Tensor],
+    exp_avg_sq: Sequence[Tensor],
+    update: Update,
 ) -> None:
-    steps = update.skip.new_full((len(grads),), update.number - 1, dtype=torch.float32)
-    tensors = zip(params, grads, state.exp_avg, state.exp_avg_sq, strict=True)
-    for group, step, lr in zip(tensors, steps, rates, strict=True):
+    rates, means = update.learning_rates, params.means
+    if not update.means_per_size:
+        _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=False), rates, update)
+        return
+    # Adam takes one rate, so it steps zeros that are then scaled.
+    sizes = params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
+    params = params._replace(means=torch.zeros_like(means))
+    _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=False), (1.0, *rates[1:]), update)
+    means.addcmul_(params.means, sizes.mul_(update.means_per_size).add_(rates[0]))
+
+
+def _adam(tensors: Iterable[Sequence[Tensor]], rates: Sequence[float], update: Update) -> None:
+    """`tensors` has, for each field, the parameter, its gradient and its two moments."""
+    steps = update.skip.new_full((len(rates),), update.number - 1, dtype=torch.float32)
+    for group, step, lr in zip(tensors, steps, rates, strict=False):
         param, grad, exp_avg, exp_avg_sq = ([tensor] for tensor in group)
         if param[0].numel():
             adam(

@@ -88,7 +88,9 @@ class Progress(Callback):
         self._bar = tqdm(disable=True)
         self.validated_step: int | None = None
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        if trainer.progress_bar_callback:  # the user's own
+            return
         done, total = self._model.steps_done, self._model.schedule.max_steps
         self._bar = tqdm(initial=done, total=total, unit="step", dynamic_ncols=True, disable=None)
 

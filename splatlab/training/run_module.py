@@ -5,6 +5,7 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -218,6 +219,10 @@ class RunModule(LightningModule, ABC):
         """Photo ids by scene name, if `model.scene` joins several."""
         return {}
 
+    def running_ahead(self) -> AbstractContextManager[None]:
+        """Within this only `update` is called, so its effects need be final only at the end."""
+        return nullcontext()
+
     def workload(self) -> dict[str, float]:
         """What a profile should say about the last step's work. It may wait for the device."""
         return {}
@@ -296,10 +301,11 @@ class RunModule(LightningModule, ABC):
     def _take_burst(self, batches: Iterable[Any]) -> None:
         model, deadline = self.model, time.perf_counter() + _LONGEST_BURST_SECONDS
         last = min(model.steps_done // n * n + n for n in self._burst_intervals)
-        for batch in batches:
-            self._unread.append(self.update(batch))
-            if model.steps_done == last or time.perf_counter() > deadline:
-                break
+        with self.running_ahead():
+            for batch in batches:
+                self._unread.append(self.update(batch))
+                if model.steps_done == last or time.perf_counter() > deadline:
+                    break
         counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
         counter.ready = counter.completed = model.steps_done  # which is `global_step`
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from lightning import Callback, Trainer
 
+from splatlab.distributed.ranks import LostRank
 from splatlab.errors import Stopped
 from splatlab.geometry.bearings import Bearings
 from splatlab.models.splat.module import SplatModule
+from splatlab.models.splat.sharded_module import ShardedModule
 from splatlab.run.saved_splats import scene_bearings
-from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.callbacks import StopRequest
 from splatlab.training.meters import Meters
 from splatlab.training.run_module import RunModule
@@ -105,6 +106,8 @@ class LiveViewer(Callback):
         try:
             if not self._has_failed:
                 serve()
+        except LostRank:
+            raise
         except Exception as error:
             self._has_failed = True
             message = f"The viewer has stopped, and training goes on: {error!r}"
@@ -136,6 +139,8 @@ class LiveViewer(Callback):
             while self._pause.value and stop.signal is None:
                 if self._tabs.asked.wait(0.1):
                     self._tabs.serve(subject)
+                if isinstance(self._module, ShardedModule) and self._module.is_asked_to_stop():
+                    break
         self._state.show(["Training."])
         stop.on_train_batch_end(trainer)  # its own turn came before the pause
 
@@ -145,12 +150,9 @@ class LiveViewer(Callback):
             cameras = module.refined_cameras() or [photo.camera for photo in model.scene.photos]
             photos = Photos(model.scene, cameras, module.data.cache.__getitem__, module.data.grid)
             self._shown = model.steps_done, photos
-        (step, photos), parts = self._shown, model.tiled_step
-        renderer = SplatRenderer(
-            model.state.params, parts.backend, parts.rasterizer, model.evaluation_background
-        )
+        step, photos = self._shown
         title = f"A run of {model.schedule.max_steps:,} steps"
-        return Subject(title, renderer, self._bearings, photos, step)
+        return Subject(title, module.renderer(), self._bearings, photos, step)
 
     @cached_property
     def _bearings(self) -> Bearings:

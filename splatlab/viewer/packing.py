@@ -8,7 +8,7 @@ import torch
 from splatlab.geometry import sh
 from splatlab.geometry.bearings import Bearings
 from splatlab.geometry.rotations import quat_to_matrix
-from splatlab.ops.screen import MIN_ALPHA
+from splatlab.splats.coverage import most_covering
 from splatlab.splats.gaussians import Gaussians
 
 # viser keeps covariances as float16, which would lose fine splats in a scene of size 1.
@@ -33,25 +33,20 @@ class PackedSplats(NamedTuple):
 @torch.no_grad()
 def pack(gaussians: Gaussians, bearings: Bearings, limit: int) -> PackedSplats:
     """Of more than `limit` splats, those that cover the most. Works on their device."""
-    offsets = (gaussians.means - gaussians.means.new_tensor(bearings.focus)) / bearings.distance
-    sizes = gaussians.log_scales.exp() / bearings.distance
-    opacities, distances = gaussians.logit_opacities.sigmoid(), offsets.norm(dim=1)
-
-    total = distances + sizes.sum(1) + gaussians.quats.sum(1) + gaussians.sh_dc.sum((1, 2))
-    rows = (total.isfinite() & (opacities >= MIN_ALPHA)).nonzero()[:, 0]
-    if len(rows) > limit:
-        areas = (sizes * sizes.roll(1, 1)).sum(1) / distances.clamp_min(1).square()
-        rows = rows[(opacities * areas)[rows].topk(limit, sorted=False).indices]
-
-    nearness = (_HORIZON / distances[rows, None]).clamp_max(1)
+    rows = most_covering(gaussians, bearings, limit)
+    offsets = (
+        gaussians.means[rows] - gaussians.means.new_tensor(bearings.focus)
+    ) / bearings.distance
+    nearness = (_HORIZON / offsets.norm(dim=1, keepdim=True)).clamp_max(1)
     factors = _MAGNIFICATION * nearness * (2 - nearness)
-    sizes = (sizes[rows] * factors).clamp_max(_WIDEST)
+    sizes = (gaussians.log_scales[rows].exp() / bearings.distance * factors).clamp_max(_WIDEST)
     axes = quat_to_matrix(gaussians.quats[rows]) * sizes[:, None]
     covariances = torch.stack([(axes * axes[:, i, None]).sum(2).half() for i in range(3)], 1)
-    colors = torch.column_stack([0.5 + sh.DC * gaussians.sh_dc[rows, 0], opacities[rows]])
+    opacities = gaussians.logit_opacities[rows].sigmoid()
+    colors = torch.column_stack([0.5 + sh.DC * gaussians.sh_dc[rows, 0], opacities])
     rgba = (255 * colors).round().clamp(0, 255).byte().cpu().numpy()
     return PackedSplats(
-        (offsets[rows] * factors).float().cpu().numpy(),
+        (offsets * factors).float().cpu().numpy(),
         covariances.cpu().numpy(),
         rgba[:, :3],
         rgba[:, 3:],

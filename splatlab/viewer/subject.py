@@ -60,7 +60,7 @@ class Subject:
 
     @property
     def on_gpu(self) -> bool:
-        return self.renderer.gaussians.means.is_cuda
+        return self.renderer.on_gpu
 
     def within_budget(self, camera: Camera) -> Camera:
         """The same view, small enough to render while someone waits."""

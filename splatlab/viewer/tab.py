@@ -64,7 +64,7 @@ class Tab:
         if self._left_out and not self._full_render.value:
             notes.append(f"The browser draws the {self._max_splats:,} that cover the most.")
         step = "" if subject.step is None else f" at step {subject.step:,}"
-        count = f"{subject.renderer.gaussians.rows:,} splats{step}"
+        count = f"{subject.renderer.count:,} splats{step}"
         self._status.show([subject.title, count, *notes])
         self._client.flush()
 
@@ -86,8 +86,9 @@ class Tab:
     def _draw_splats(self, subject: Subject) -> None:
         scene, renderer = self._client.scene, subject.cropped_renderer
         if self._drawn.changed("splats", subject.step, subject.crop):
-            splats = pack(renderer.gaussians, subject.bearings, self._max_splats)
-            self._left_out = len(splats.centers) == self._max_splats < renderer.gaussians.rows
+            gaussians = renderer.overview(subject.bearings, self._max_splats)
+            splats = pack(gaussians, subject.bearings, self._max_splats)
+            self._left_out = len(splats.centers) == self._max_splats < renderer.count
             if len(splats.centers):
                 self._splats = scene.add_gaussian_splats("/splats", **splats._asdict())
             else:

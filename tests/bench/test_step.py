@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from splatlab.bench.command import main
 from splatlab.data.demo import DemoOptions, demo_scene
@@ -26,3 +27,13 @@ def test_a_scaled_scene_keeps_its_frame(tmp_path):
     before = small.photos[3].camera.project(small.frame.to_training(points))
     after = large.photos[7].camera.project(large.frame.to_training(points))
     np.testing.assert_allclose(after, before * (2, 3), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_ranks_benchmark_trains_the_same_splats_on_each_number_of_ranks(tmp_path):
+    demo = ["data.demo.views=4", "data.demo.size=48", "trainer.accelerator=cpu"]
+    assert main(["ranks", *demo, "--splats=500", "--ranks", "1", "2", f"--out={tmp_path}"]) == 0
+    one, two = json.loads((tmp_path / "ranks.json").read_text())["rows"]
+    assert one["num_gaussians"] == two["num_gaussians"] == 500
+    assert one["exchanged_bytes_per_step"] == 0 < two["exchanged_bytes_per_step"]
+    assert abs(one["psnr"] - two["psnr"]) < 0.01

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+import splatlab
 from splatlab.corrections.base import Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig
 from splatlab.corrections.poses import PoseConfig, PoseRefiner
@@ -164,6 +165,13 @@ def assert_only_the_second_shot_moved_as_one(scene, refined):
     assert np.abs(moves - moves[:, :1]).max() < 1e-6
     turns = Rotation.from_matrix(moves[:, 0, :3, :3]).magnitude()
     assert turns[1] > 1e-4 and turns[[0, 2]].max() < 1e-6
+
+
+def test_panoramas_train_and_score_with_the_default_recipe(panoramas, tmp_path):
+    scene = panoramas.reconstruction.parents[1]
+    short = ["trainer.max_steps=2", "data.random_points=100", "logger=csv"]
+    run = splatlab.train(f"data.path={scene}", f"out={tmp_path}", *short)
+    assert run.metrics["psnr_lens"] == run.metrics["psnr"] > 0
 
 
 def test_the_views_of_a_photo_share_its_pose(panoramas):

@@ -1,7 +1,5 @@
 """`--format html`, in Chromium with the network off."""
 
-import os
-
 import pytest
 import torch
 
@@ -40,7 +38,7 @@ def test_a_phone_shows_it_offline_upright_and_with_view_dependent_colour(viewer_
         until(lambda: magenta_share() > 0.02, "the ground from above")
 
 
-@pytest.mark.skipif("SPLATLAB_SLOW_TESTS" not in os.environ, reason="set SPLATLAB_SLOW_TESTS=1")
+@pytest.mark.slow
 def test_a_million_splats(viewer_package, tmp_path):
     need_chromium()
     many = Gaussians(*(values.repeat_interleave(3572, 0) for values in snowman_splats(TILTED)))

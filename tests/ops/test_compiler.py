@@ -13,7 +13,6 @@ from splatlab.ops.signature import SIGNATURE, without_comments
 from tests.ops.occupancy import LIMITS, Usage, usage_of
 
 FEWEST_WARPS = 8  # two for each scheduler, so that one can run while the other waits
-KNOWN_SHORTFALLS = {("splat_update", "sm_75"): 4}  # 23 KB of shared memory for 64 threads
 SOURCES = [*sorted(resource_dir("csrc").glob("*.cu")), Path(__file__).with_name("probes.cu")]
 
 
@@ -26,8 +25,22 @@ def test_every_source_compiles_and_fills_a_multiprocessor(source, arch):
     assert names and all(f".text.{name}\0".encode() in cubin for name in names)
     for name in names:
         usage = usage_of(cubin, name)
-        fewest = KNOWN_SHORTFALLS.get((name, arch), FEWEST_WARPS)
-        assert usage.resident_warps(LIMITS[arch]) >= fewest, (name, usage)
+        assert usage.resident_warps(LIMITS[arch]) >= FEWEST_WARPS, (name, usage)
+
+
+@pytest.mark.parametrize(
+    ("macros", "warps"), [({}, 10), ({"LAZY": 1}, 10), ({"COMPACT": 1, "LAZY": 1}, 14)]
+)
+def test_the_update_suits_the_gpu_with_the_least_shared_memory(macros, warps):
+    usage = usage_of(compile_cubin("splat_update.cu", "sm_75", **macros), "splat_update")
+    assert usage.resident_warps(LIMITS["sm_75"]) >= warps, usage
+
+
+@pytest.mark.parametrize("batched", [0, 1])
+def test_the_default_recipes_backward_pass_suits_that_gpu_too(batched):
+    cubin = compile_cubin("blend.cu", "sm_75", ABSGRAD=1, WEIGHS=1, BATCHED=batched)
+    usage = usage_of(cubin, "blend_backward")
+    assert usage.resident_warps(LIMITS["sm_75"]) >= FEWEST_WARPS, usage
 
 
 def test_occupancy_is_limited_by_shared_memory_or_registers():

@@ -4,12 +4,8 @@ import os
 import socket
 import sys
 from contextlib import nullcontext
-from unittest.mock import patch
-
-import torch
 
 from splatlab.config.loader import compose
-from splatlab.run.ranks import Lockstep
 from splatlab.run.train import train
 from tests.run.runs import command, exit_code, start
 
@@ -26,42 +22,27 @@ def meeting_at(port):
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
-def replicas_after(cases, size, folder, gaussians=None, prepare=None, start=start):
-    """Train each of `cases`, overrides by name. Returns, by name, every rank's final state.
+def train_on_ranks(cases, size, folder, gaussians=None, prepare=None, start=start):
+    """Train each of `cases`, overrides by name, into `folder`/name.
 
-    `prepare(rank, name)` gives a context in which a rank trains that case.
+    `prepare(rank, name)` gives a context in which a rank trains that case, and may give more
+    arguments of `train`.
     """
-    ports = free_ports(len(cases))
-    shared = (size, cases, ports, folder, gaussians, prepare)
+    shared = (size, cases, free_ports(len(cases)), folder, gaussians, prepare)
     ranks = [start(_train_cases, rank, *shared) for rank in range(size)]
     assert [exit_code(process, 300) for process in ranks] == [0] * size
-    return {
-        name: [torch.load(folder / f"{name}-{rank}.pt", map_location="cpu") for rank in range(size)]
-        for name in cases
-    }
 
 
 def _train_cases(rank, size, cases, ports, folder, gaussians, prepare):
-    finish = Lockstep.finish
     for (name, overrides), port in zip(cases.items(), ports, strict=True):
-
-        def keep(self, file=folder / f"{name}-{rank}.pt"):
-            torch.save(self._model.state_dict(), file)
-            return finish(self)
-
         os.environ.update(meeting_at(port), NODE_RANK="0", LOCAL_RANK=str(rank))
         config = compose([*overrides, f"trainer.devices={size}", f"out={folder / name}"])
-        with patch.object(Lockstep, "finish", keep), (prepare or _as_is)(rank, name):
-            train(config, gaussians if rank == 0 else None)
+        with (prepare or _as_is)(rank, name) as options:
+            train(config, gaussians if rank == 0 else None, **options or {})
 
 
 def _as_is(rank, name):
     return nullcontext()
-
-
-def assert_identical(replicas):
-    for replica in replicas[1:]:
-        torch.testing.assert_close(replica, replicas[0], rtol=0, atol=0)
 
 
 def node(folder, variables, argv, prepare=None):

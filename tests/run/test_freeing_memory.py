@@ -32,9 +32,9 @@ def test_nothing_holds_the_model_when_memory_is_released(
             gc.collect()
             held.extend(part() is not None for part in parts)
 
-    def note(model, views):  # not in a callback, which Lightning ties to the module
+    def note(model, *step):  # not in a callback, which Lightning ties to the module
         parts[:] = weakref.ref(model), weakref.ref(model.state)
-        finish_step(model, views)
+        finish_step(model, *step)
         if fails:
             raise torch.OutOfMemoryError
 

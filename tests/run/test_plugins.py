@@ -87,6 +87,26 @@ class Summed(ImageLoss):
         return rendering.rgb.sum()
 
 
+class Loose(ImageLoss):
+    """It is no `nn.Module`."""
+
+    names, lr = ("loose",), 0.1
+
+    def __init__(self):
+        self.level, self.layer = nn.Parameter(torch.tensor(5.0)), nn.Linear(1, 1)
+
+    def pixel_terms(self, rendering, target):
+        return [target.pixel_weight * (rendering.alpha - self.level).square()]
+
+
+def test_a_parameter_of_a_plain_loss_trains_and_resumes(scene, tmp_path, caplog):
+    loss = f"+model.losses.x._target_={__name__}.Loose"
+    run(scene, tmp_path, loss, "trainer.max_steps=2", "trainer.log_every=1")
+    resume(tmp_path, "trainer.max_steps=4")
+    values = [value for _, value in history(tmp_path, "train/loose")]
+    assert values[3] < values[0] - 2 and "Loose.layer is not trained" in caplog.text
+
+
 class Grey(nn.Module):
     def forward(self, rgb, photo, xy):
         return rgb.mean(-1)
@@ -102,6 +122,7 @@ class Hoarder(Curious):
     [
         ("+model.losses.x", "FarSighted", "at least 8 pixels away"),
         ("+model.losses.x", "Summed", "not their sum"),
+        ("+model.losses.x", "Grey", "called with the splats alone"),
         ("+model.corrections.x", "Grey", "its input's shape"),
         ("strategy", "Hoarder", "cannot hold its ndarray"),
     ],

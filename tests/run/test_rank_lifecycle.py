@@ -1,11 +1,13 @@
 """How ranks start, stop, fail and resume."""
 
+import itertools
+import json
 import os
 import signal
 import subprocess
 import sys
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import psutil
@@ -15,8 +17,11 @@ import torch
 from splatlab.cli import main
 from splatlab.data import parallel
 from splatlab.distributed import process_group
+from splatlab.distributed.cluster import find_rank
 from splatlab.errors import SplatlabError
+from splatlab.models.splat.data_module import TileDataModule
 from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.sharded_module import ShardedModule
 from splatlab.run.console import muted
 from tests.run.ranks import free_ports, meeting_at, on_two_nodes
 from tests.run.runs import (
@@ -24,6 +29,7 @@ from tests.run.runs import (
     At,
     arguments,
     assert_same_model,
+    command,
     exit_code,
     metrics_of,
     resume,
@@ -35,6 +41,7 @@ from tests.sweep.launched import first_steps
 from tests.waiting import until
 
 TILED = [*EVENTFUL, "data.grid=2", "trainer.log_every=2"]
+SAVING = ["trainer.checkpoint_every=4"]
 NODES = [*TILED, "trainer.num_nodes=2"]
 
 
@@ -62,8 +69,8 @@ def listening(processes):
 def after_step(step, action):
     finish = SplatModel.finish_step
 
-    def finish_and_act(self, views):
-        finish(self, views)
+    def finish_and_act(self, *arguments):
+        finish(self, *arguments)
         if self.steps_done == step:
             action(self)
 
@@ -101,6 +108,7 @@ def test_torchrun(scene, unbroken, tmp_path):
     assert_same_model(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_starts_its_ranks(scene, unbroken, tmp_path):
     assert main(["train", "-m", *arguments(scene, tmp_path, *TILED), "trainer.devices=2,1"]) == 0
     assert_same_model(tmp_path / "0", unbroken)
@@ -108,9 +116,42 @@ def test_each_job_of_a_sweep_starts_its_ranks(scene, unbroken, tmp_path):
     assert not ranks_started_here()
 
 
+def test_eval_takes_several_ranks_only_if_asked(unbroken, tmp_path):
+    def score(rank, port):
+        variables = meeting_at(port) | {"NODE_RANK": "0", "LOCAL_RANK": str(rank)}
+        argv = ["eval", str(unbroken), "trainer.devices=2", f"--out={tmp_path / 'two.json'}"]
+        return start(command_with, variables, argv)
+
+    (port,) = free_ports(1)
+    assert [exit_code(rank) for rank in [score(0, port), score(1, port)]] == [0, 0]
+    assert main(["eval", str(unbroken), f"--out={tmp_path / 'one.json'}"]) == 0
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "two"))
+    assert two["mean"] == pytest.approx(one["mean"], abs=1e-4)
+
+
+def command_with(variables, argv):
+    os.environ.update(variables)
+    command(argv)
+
+
 def under_srun(rank):
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_NAME": "garden"}
     return job | {"SLURM_PROCID": str(rank), "SLURM_NODEID": str(rank), "SLURM_LOCALID": "0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "workers"),
+    [
+        ({"SLURM_JOB_NAME": "interactive", "SLURM_STEP_NUM_TASKS": "2"}, 0),  # srun, in salloc
+        ({"ENVIRONMENT": "BATCH", "SLURM_STEP_NUM_TASKS": "2"}, 0),  # srun, in a batch script
+        ({"ENVIRONMENT": "BATCH"}, 1),  # the script itself
+        ({"SLURM_JOB_NAME": "interactive"}, 1),  # salloc's shell
+    ],
+)
+def test_under_slurm_only_a_lone_task_starts_other_ranks(monkeypatch, variables, workers):
+    for name, value in (under_srun(0) | meeting_at(1) | variables).items():
+        monkeypatch.setenv(name, value)
+    assert find_rank(2, 1).workers == workers
 
 
 def test_a_signal_to_one_rank_stops_all_and_only_the_first_needs_the_run(scene, unbroken, tmp_path):
@@ -128,9 +169,9 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_one_device(scene, unbroken, t
     look = At(3, lambda _: hosts.update(listening([psutil.Process(), *ranks_started_here()])))
     kill = At(6, lambda _: ranks_started_here()[0].kill())
     with pytest.raises(SplatlabError, match="Rank 1 was ended by SIGKILL"):
-        run(scene, tmp_path, *TILED, "trainer.devices=2", callbacks=[warn, look, kill])
+        run(scene, tmp_path, *TILED, *SAVING, "trainer.devices=2", callbacks=[warn, look, kill])
     assert hosts == {"127.0.0.1"} and not torch.distributed.is_initialized()
-    assert saved(tmp_path)["model"]["steps_done"] == 6 and not ranks_started_here()
+    assert saved(tmp_path)["model"]["steps_done"] == 4 and not ranks_started_here()
     metrics = resume(tmp_path, "trainer.devices=1")
     assert metrics["psnr"] == pytest.approx(metrics_of(unbroken)["psnr"], abs=0.01)
 
@@ -154,15 +195,39 @@ def impatient():
     process_group._SILENCE = timedelta(seconds=3)
 
 
-def test_the_first_rank_gives_up_on_a_silent_node_and_saves(scene, tmp_path):
-    silent = partial(after_step, 2, sleep_until_saved)
+def test_the_first_rank_gives_up_on_a_silent_node(scene, tmp_path):
+    silent = partial(after_step, 2, sleep_until_given_up)
     codes, outputs = on_two_nodes(tmp_path, arguments(scene, "run", *NODES), impatient, silent)
     assert codes == [1, 1] and outputs[0].endswith("A rank has died, or no longer answers.\n")
-    assert saved(tmp_path / "0/run")["model"]["steps_done"] == 2
 
 
-def sleep_until_saved(_):
-    until(Path("../0/run/checkpoints/last.ckpt").exists, "the first rank's checkpoint")
+def sleep_until_given_up(_):
+    until(lambda: "no longer answers" in Path("../0.out").read_text(), "the first rank's end")
+
+
+def die_in_the_second_call(name):
+    work, calls = getattr(ShardedModule, name), itertools.count()
+
+    @wraps(work)
+    def work_or_die(*arguments):
+        return send(signal.SIGKILL, None) if next(calls) else work(*arguments)
+
+    setattr(ShardedModule, name, work_or_die)
+
+
+@pytest.mark.parametrize(("name", "validates_at"), [("_render", 5), ("_whole_state", 0)])
+def test_a_rank_may_die_in_a_validation_or_a_save(scene, tmp_path, name, validates_at):
+    """The run ends there, and the last checkpoint is whole."""
+    validating = [
+        *NODES,
+        *SAVING,
+        "data.test_every=2",
+        f"trainer.val_check_interval={validates_at}",
+    ]
+    argv = arguments(scene, "run", *validating)
+    codes, outputs = on_two_nodes(tmp_path, argv, second=partial(die_in_the_second_call, name))
+    assert codes == [1, -signal.SIGKILL] and "A rank has died" in outputs[0]
+    assert "psnr" not in outputs[0] and saved(tmp_path / "0/run")["model"]["steps_done"] == 4
 
 
 def test_the_others_end_when_the_first_rank_is_killed(scene, tmp_path):
@@ -171,21 +236,30 @@ def test_the_others_end_when_the_first_rank_is_killed(scene, tmp_path):
     assert codes == [-signal.SIGKILL, 1] and "A rank has died" in outputs[1]
 
 
-def fail(_):
+def fail(*_):
     raise SplatlabError("a.png is gone.")
 
 
+def lose_a_photo():
+    batch = TileDataModule.batch
+    TileDataModule.batch = lambda self, step: batch(self, step) if step < 2 else fail()
+
+
 def flip_a_bit(model):
-    model.state.exp_avg_sq.quats.numpy().view("int32")[0, 0] ^= 1
+    model.grids.grids.numpy().view("int32").flat[0] ^= 1
 
 
 @pytest.mark.parametrize(
     ("action", "message", "is_saved"),
-    [(fail, "Rank 1 failed: a.png is gone.", True), (flip_a_bit, "checksums at step 2", False)],
+    [
+        (lose_a_photo, "Rank 1 failed: a.png is gone.", True),
+        (partial(after_step, 2, fail), "Rank 1 failed: a.png is gone.", False),
+        (partial(after_step, 2, flip_a_bit), "corrections at step 2", False),
+    ],
 )
 def test_the_first_rank_says_what_went_wrong_on_another(scene, tmp_path, action, message, is_saved):
     argv = arguments(scene, "run", *NODES)
-    codes, outputs = on_two_nodes(tmp_path, argv, second=partial(after_step, 2, action))
+    codes, outputs = on_two_nodes(tmp_path, argv, second=action)
     assert codes == [1, 1] and message in outputs[0].splitlines()[-1]
     assert (tmp_path / "0/run/checkpoints/last.ckpt").exists() == is_saved
 

@@ -152,7 +152,10 @@ def test_its_manuals_python_runs(scene, tmp_path):
         assert write(name, gaussians, loaded.frame) == 60
     assert write_spz("a.spz", gaussians, loaded.frame, antialiased=False) == 60
 
+    def agree(module):
+        steps.append(module.model.state.ranks.agreed(torch.arange(3)))
+
     steps = []
     config = compose(arguments(scene, tmp_path))
-    metrics = train(config, gaussians=gaussians, callbacks=[At(1, steps.append)])
+    metrics = train(config, gaussians=gaussians, callbacks=[At(1, agree)])
     assert metrics == metrics_of(tmp_path) and metrics["num_gaussians"] == 60 and len(steps) == 1

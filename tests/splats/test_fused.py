@@ -106,6 +106,27 @@ def test_the_pose_gradient_alone_leaves_the_splats_as_they_are(kernel_device):
         assert_near(found, expected, 1e-3)
 
 
+def test_step_parameters_on_the_device_replace_those_of_the_host(kernel_device):
+    (staged, _), (eager, _) = states(kernel_device), states(kernel_device)
+    backend, like = FusedBackend(), eager.params.means
+    poses = cases.poses_of(CAMERAS, like)
+    numbers = {"number": 7, "opacity_regularizer": 30.0, "scale_regularizer": 50.0}
+    update = cases.make_update(like, stat_scales=[(3.0, 2.0), (4.0, 5.0)], **numbers)
+    stale = cases.make_update(like, stat_scales=[(0.0, 0.0)] * 2, learning_rates=(0.0,) * 6)
+    packed = bytearray(backend.step_parameters(CAMERAS, update))
+    parameters = torch.frombuffer(packed, dtype=torch.int32).to(kernel_device)
+    for state, projection, plan in (
+        (eager, backend.project(eager.params, CAMERAS, poses, 3, False), update),
+        (staged, backend.project(staged.params, CAMERAS[::-1], poses, 3, False, parameters), stale),
+    ):
+        for splats, grads in zip(projection.splats, projection.grads, strict=True):
+            grads += splats.sin()
+        projection.update(state, plan)
+    assert all(map(torch.equal, staged.tensors(), eager.tensors()))
+    with pytest.raises(ValueError, match="1 views"):
+        backend.project(eager.params, CAMERAS[:1], poses, 3, False, parameters)
+
+
 def test_skipping_changes_nothing(kernel_device):
     state, _ = states(kernel_device)
     before = state.state_dict()

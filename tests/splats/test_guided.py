@@ -4,7 +4,6 @@ import torch
 from splatlab.errors import SplatlabError
 from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.schedule import Schedule
-from splatlab.splats.angular_size import limit_angular_size
 from splatlab.splats.strategies.base import StepContext
 from splatlab.splats.strategies.guided import GuidedStrategy
 from tests.splats.test_strategies import make_state, origins
@@ -89,12 +88,3 @@ def test_a_run_too_short_to_fit_new_splats_makes_none():
 def test_it_needs_a_budget():
     with pytest.raises(SplatlabError, match="needs a budget"):
         GuidedStrategy(max_gaussians=None)
-
-
-def test_only_splats_that_loom_over_a_camera_shrink():
-    params = make_state([0.5] * 3, [1.0] * 3).params
-    params.means[:] = torch.tensor([[0.0, 0, 1], [10, 2, 0], [0, 0, 50]])
-    params.log_scales[0, 0] = -5
-    limit_angular_size(params, torch.tensor([[0.0, 0, 0], [10, 0, 0]]), 0.3)
-    expected = torch.tensor([[torch.e**-5, 0.3, 0.3], [0.6] * 3, [1.0] * 3])
-    torch.testing.assert_close(params.log_scales.exp(), expected)

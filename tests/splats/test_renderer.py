@@ -24,7 +24,7 @@ def assert_equals_untiled(renderer):
     frame = renderer(CAMERA, with_depth=True)
     np.testing.assert_allclose(frame.rgb, 255 * wanted, atol=1.5)
     np.testing.assert_allclose(frame.depth, torch.where(alpha >= 0.5, depth / alpha, 0), atol=0.02)
-    on_device = splats.to(renderer.gaussians.means.device)
+    on_device = splats.to(renderer.device)
     boxes = [box for box, _ in renderer.tiles(on_device, CAMERA.frame)]
     assert len(boxes) > 3
     assert sum(box.area for box in boxes) == CAMERA.frame.area
@@ -50,6 +50,25 @@ def test_blend_sums_weigh_an_image_by_each_splat(kernel_device):
     tiled = SplatRenderer(gaussians, FusedBackend(), cuda_rasterizer, tile_bytes=100_000)
     sums = tiled.blend_sums(CAMERA, values.to(kernel_device)).cpu()
     np.testing.assert_allclose(sums, wanted, rtol=0.01, atol=0.01)
+
+
+def test_splats_that_stay_on_the_cpu_give_the_same(kernel_device, monkeypatch):
+    monkeypatch.setattr("splatlab.splats.renderer._STREAMED_ROWS", 24)
+    parts = (FusedBackend(), cuda_rasterizer, BACKGROUND, 100_000)
+    streamed = SplatRenderer(GAUSSIANS, *parts, stream_to=kernel_device)
+    held = SplatRenderer(GAUSSIANS.map(lambda value: value.to(kernel_device)), *parts)
+    np.testing.assert_array_equal(streamed(CAMERA).rgb, held(CAMERA).rgb)
+    sums = [each.blend_sums(CAMERA, torch.ones(53, 75, 3)).cpu() for each in (streamed, held)]
+    torch.testing.assert_close(*sums, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_splats_that_would_fill_the_gpu_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
+    renderer = SplatRenderer.on(torch.device("cuda"), GAUSSIANS, background=BACKGROUND)
+    assert renderer.on_gpu and not renderer.gaussians.means.is_cuda
+    assert_equals_untiled(replace(renderer, tile_bytes=100_000))
 
 
 def test_depth_is_along_the_axis_and_zero_in_empty_space():

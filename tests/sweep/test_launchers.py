@@ -20,6 +20,7 @@ def workers_find_the_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
 
 
+@pytest.mark.slow
 def test_joblib_gives_each_worker_a_gpu_of_its_own(scene, tmp_path, monkeypatch, capsys):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor
@@ -34,6 +35,7 @@ def test_joblib_gives_each_worker_a_gpu_of_its_own(scene, tmp_path, monkeypatch,
     assert {starts(tmp_path / job)[0]["cuda_visible_devices"] for job in "02"} == {"3", "5"}
 
 
+@pytest.mark.slow
 def test_submitit_requeues_from_the_checkpoint(scene, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     preempted = [*loss("Preempted", marker=tmp_path / "marker"), "trainer.max_steps=6"]

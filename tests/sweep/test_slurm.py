@@ -75,9 +75,20 @@ def cluster(request, monkeypatch):
                 daemons.kill()
 
 
-def test_srun_starts_two_ranks(cluster, scene, tmp_path):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "srun --ntasks-per-node=2",
+        "salloc --job-name=interactive --ntasks-per-node=2 srun",
+        "sbatch --wait --ntasks-per-node=2 --output=/dev/null script",
+    ],
+    ids=["srun", "srun_in_salloc", "batch_script_without_srun"],
+)
+def test_slurm_starts_two_ranks(cluster, scene, tmp_path, launcher):
+    (tmp_path / "script").write_text('#!/bin/sh\nexec "$@"\n')
     two = arguments(scene, tmp_path / "two", "data.grid=2", "trainer.devices=2")
-    subprocess.run([*cluster, "srun", "--ntasks-per-node=2", *SPLATLAB, "train", *two], check=True)
+    command = [*cluster, *launcher.split(), *SPLATLAB, "train", *two]
+    subprocess.run(command, check=True, cwd=tmp_path, timeout=300)
     one = run(scene, tmp_path / "one", "data.grid=2")
     assert metrics_of(tmp_path / "two")["psnr"] == pytest.approx(one["psnr"], abs=1e-4)
     assert metrics_of(tmp_path / "two")["ranks"] == 2

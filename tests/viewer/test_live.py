@@ -121,12 +121,7 @@ def test_with_no_tab_open_nothing_is_read_and_no_thread_wakes(scene, tmp_path, m
 def test_ctrl_c_ends_a_paused_run_at_its_step(scene, tmp_path):
     def visit(url):
         with BareTab(url) as tab:
-            tab.set("Pause", True)
-            try:
-                tab.text("at step 1")
-            finally:
-                press_ctrl_c()
-            notice = tab.next(lambda m: m["props"] if "Notification" in m["type"] else None)
+            notice = tab.notice_after(press_ctrl_c, paused_at="at step 1")
             assert notice["title"] == "Stopped and saved" and "resume=" in notice["body"]
 
     with visited(visit), pytest.raises(Stopped, match="SIGINT at step 1"):

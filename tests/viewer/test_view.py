@@ -135,7 +135,7 @@ def test_up_can_be_stated_and_the_browser_spared(tmp_path):
             (_, red_y), _, (_, blue_y) = places(tab.picture())
             assert red_y > blue_y
 
-    view(visit, save_ply(tmp_path / "a.ply", snowman()), "--up=-z", "--max-splats=100")
+    view(visit, save_ply(tmp_path / "a.ply", snowman()), "--up", "-z", "--max-splats=100")
 
 
 def test_a_run_whose_scene_has_moved_shows_its_splats(tmp_path):

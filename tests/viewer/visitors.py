@@ -140,6 +140,15 @@ class BareTab:
     def text(self, pattern):
         return self.next(lambda m: re.search(pattern, m.get("updates", {}).get("content", "")))
 
+    def notice_after(self, end_run, paused_at):
+        """Pauses the run, calls `end_run` once the status matches, and reads the notification."""
+        self.set("Pause", True)
+        try:
+            self.text(paused_at)
+        finally:
+            end_run()
+        return self.next(lambda m: m["props"] if "Notification" in m["type"] else None)
+
     def picture(self):
         """A full render, or a comparison."""
         return _decoded(self.next(lambda m: m["rgb_data"] if m.get("format") == "jpeg" else None))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from splatlab.config.model import SplatConfig
-from splatlab.corrections.base import Correction, TrainedModule, as_correction
+from splatlab.corrections.base import Correction, as_correction
 from splatlab.corrections.bilateral_grid import GridCorrection
 from splatlab.corrections.camera_response import CameraResponse
 from splatlab.corrections.poses import PoseRefiner
@@ -20,7 +20,9 @@ from splatlab.data.scene import Scene
 from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.errors import require
 from splatlab.losses import DepthLoss, ImageLoss, PhotometricLoss
+from splatlab.models.splat.extra_losses import trained_parts
 from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.scene_settings import rates_for, strategy_for
 from splatlab.ops.variants import KernelConfig, Kernels, Op, Raster, Step
 from splatlab.schedule import Schedule
 from splatlab.splats.backend import Backend, ParameterLoss
@@ -28,8 +30,10 @@ from splatlab.splats.formats import read_splats
 from splatlab.splats.fused import FusedBackend
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.gsplat_build import load_gsplat
-from splatlab.splats.rasterizers import RASTERIZERS
+from splatlab.splats.rasterizers import rasterizer_for
 from splatlab.splats.seeding import covering_seeds, round_splats, seed_gaussians
+from splatlab.splats.sharded_loss import ShardedLoss
+from splatlab.splats.sharded_state import ShardedState
 from splatlab.splats.state import SplatState
 from splatlab.splats.step import TiledStep
 from splatlab.splats.stock import StockBackend
@@ -54,23 +58,32 @@ def assemble_splats(
 ) -> SplatModel:
     parameter_losses = [loss for loss in extra_losses if not isinstance(loss, ImageLoss)]
     kernels = kernel_config.resolve(device.type == "cuda", config.is_packed)
-    backend = _backend(config, kernels, parameter_losses, ranks)
+    if ranks is not ALONE:
+        parameter_losses = [ShardedLoss(loss, ranks) for loss in parameter_losses]
+    backend = _backend(config, kernels, parameter_losses)
     if device.type == "cuda" and (kernels.step is Step.stock or kernels.raster is Raster.gsplat):
         load_gsplat()  # fail, or build, before the first step
 
     if gaussians is None and config.init_ply is not None:
         gaussians = _read_start(scene, config, strategy.max_gaussians)
-    strategy = _capped_by_pixels(strategy, scene)
+    strategy = strategy_for(scene, strategy)
+    config = replace(config, lr=rates_for(scene, config.lr))
     if gaussians is None:
         photos = photos or (lambda index: decode(scene.photos[index].source))
         gaussians = _seeded(scene, photos, config, strategy, seed, device)
-    state = SplatState(gaussians, device, config.half_sh_moments, ranks)
+    kind = SplatState if ranks is ALONE else ShardedState
+    state = kind(
+        gaussians,
+        device,
+        ranks=ranks,
+        half_sh_moments=config.half_sh_moments,
+        compact=config.compact,
+        lazy=config.lazy_sh,
+    )
 
     like = state.params.means
     parts = _corrections(scene, config, kernels, like, corrections or {})
-    for index, loss in enumerate(extra_losses):
-        if isinstance(loss, nn.Module):
-            parts[f"losses.{index}"] = TrainedModule(loss.to(like))
+    parts |= trained_parts(extra_losses, like)
     image_losses = [loss for loss in extra_losses if isinstance(loss, ImageLoss)]
     replaced = [name for loss in image_losses for name in loss.replaces]
     losses: list[ImageLoss] = [
@@ -78,7 +91,7 @@ def assemble_splats(
     ]
     if config.depth_weight:
         losses.append(DepthLoss(config.depth_weight))
-    rasterizer = RASTERIZERS[kernels.binning, kernels.raster]
+    rasterizer = rasterizer_for(kernels)
     step = TiledStep(backend, rasterizer, losses + image_losses, list(parts.values()), ranks)
     return SplatModel(scene, config, kernels, state, step, strategy, parts, schedule, seed)
 
@@ -116,26 +129,12 @@ def _backend(
     config: SplatConfig,
     kernels: Kernels,
     parameter_losses: Sequence[ParameterLoss],
-    ranks: Ranks,
 ) -> Backend:
     if kernels.step is Step.fused:
-        return FusedBackend(config.antialiased, config.visible_only, parameter_losses, ranks)
+        return FusedBackend(config.antialiased, config.visible_only, parameter_losses)
     for option in ("half_sh_moments", "visible_only"):
         require(not getattr(config, option), f"model.{option} needs kernels.step=fused, on a GPU.")
-    return StockBackend(config.antialiased, config.is_packed, kernels.pose, parameter_losses, ranks)
-
-
-def _capped_by_pixels(strategy: Strategy, scene: Scene) -> Strategy:
-    if strategy.max_per_pixel is None:
-        return strategy
-    pixels = sum(scene.photos[i].camera.frame.area for i in scene.train_ids)
-    cap = max(round(strategy.max_per_pixel * pixels), len(scene.points))
-    if strategy.max_gaussians is not None and strategy.max_gaussians <= cap:
-        return strategy
-    log.info(
-        "splats   at most %s, by strategy.max_per_pixel=%g", f"{cap:,}", strategy.max_per_pixel
-    )
-    return replace(strategy, max_gaussians=cap)
+    return StockBackend(config.antialiased, config.is_packed, kernels.pose, parameter_losses)
 
 
 def _read_start(scene: Scene, config: SplatConfig, cap: int | None) -> Gaussians:

@@ -1,16 +1,19 @@
 """The LightningDataModule: whole photos in a cache, tiled views out."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from splatlab.data.cache import PhotoCache
-from splatlab.data.coarse import CoarseToFine, shrunk
+from splatlab.data.coarse import LARGEST_SCALE, CoarseToFine, shrunk
 from splatlab.data.parallel import photo_threads
+from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View, check_grid, largest_grid, make_view
 from splatlab.data.tiling import Tiling
@@ -20,6 +23,8 @@ from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.training.data_module import StepDataModule
 from splatlab.training.prefetch import AHEAD, Prefetcher
+
+log = logging.getLogger(__name__)
 
 _MOST_KEPT_BYTES = 2**30
 
@@ -32,6 +37,7 @@ class Batch:
     views: tuple[View, ...]
     size: float  # in photos, for the optimizer's rates
     grid: int  # the run's, when the batch was prepared
+    scale: float = 1.0  # of the photos' sides
 
 
 class TileDataModule(StepDataModule):
@@ -54,6 +60,9 @@ class TileDataModule(StepDataModule):
         self.schedule, self.batch_size, self.seed = schedule, batch_size, seed
         self.coarse = coarse or CoarseToFine()
         self.pin_memory = pin_memory
+        self.pins_whole_views = False  # and not each tile
+        self.wants_photos_on_device = False
+        self._on_device: dict[int, Pixels] = {}
         # Reading or decoding a photo takes many steps' time, so then every core has to help.
         self._ahead = AHEAD if cache.fits_ram else max(AHEAD, photo_threads())
         # Page-locked blocks are rounded up to a power of two.
@@ -69,12 +78,49 @@ class TileDataModule(StepDataModule):
         """Whether the grid may change during a run, which it may if samples do not depend on it."""
         return self.tiling.views_per_photo(self.grid + 1) == self.tiling.views_per_photo(self.grid)
 
+    @cached_property
+    def device_bytes(self) -> int:
+        """What `move_photos` takes, with the copies for the largest coarse size."""
+        shrinks = self.coarse.scale(0, self._most_pixels) < 1
+        return round(self.cache.bytes_of(self.scene.train_ids) * (1 + shrinks * LARGEST_SCALE**2))
+
+    @property
+    def has_photos_on_device(self) -> bool:
+        return bool(self._on_device)
+
+    def move_photos(self, device: torch.device) -> None:
+        """Keep the training photos on `device` from now on, and shrink them there."""
+        ids = self.scene.train_ids
+        photos = zip(ids, Prefetcher(self.cache.__getitem__, ids, self._ahead), strict=True)
+        self._on_device = {i: pixels.map(lambda layer: layer.to(device)) for i, pixels in photos}
+        self._kept = _KeptViews()
+
+    def free_photos(self) -> None:
+        """Go back to uploading each step's photos."""
+        if self._on_device:
+            self._on_device, self._kept = {}, _KeptViews()
+
+    def evict_photos(self) -> bool:
+        """`free_photos`, for the rest of the run. Returns whether the device held them."""
+        if not self._on_device:
+            return False
+        log.info("The photos leave the GPU, which needs their memory.")
+        self.free_photos()
+        self.wants_photos_on_device = False
+        return True
+
     def batch(self, step: int) -> Batch:
         grid = self.grid
-        return self._batch(step, grid, [self._train_view(s) for s in self._samples(step, grid)])
+        views = [self._kept.get(s) or self._train_view(s) for s in self._samples(step, grid)]
+        return self._batch(step, grid, views)
 
     def kept_batch(self, step: int) -> Batch | None:
-        """The batch, if all its views are ready."""
+        """The batch, if it needs no thread: its views are ready, or the device makes them."""
+        if self._on_device:
+            try:
+                return self.batch(step)
+            except torch.OutOfMemoryError:  # for a shrunken copy
+                self.evict_photos()
         grid = self.grid
         samples = list(self._samples(step, grid))
         views = [view for sample in samples if (view := self._kept.get(sample))]
@@ -93,10 +139,14 @@ class TileDataModule(StepDataModule):
         return Prefetcher(self.whole_view, self.scene.test_ids, self._ahead)
 
     def _batch(self, step: int, grid: int, views: Sequence[View]) -> Batch:
-        return Batch(step, tuple(views), self.batch_size * self.tiling.batch_share(grid), grid)
+        size = self.batch_size * self.tiling.batch_share(grid)
+        return Batch(step, tuple(views), size, grid, self._scale(step))
+
+    def _scale(self, step: int) -> float:
+        return self.coarse.scale(self.schedule.progress(step), self._most_pixels)
 
     def _samples(self, step: int, grid: int) -> Iterator["_Sample"]:
-        scale = self.coarse.scale(self.schedule.progress(step), self._most_pixels)
+        scale = self._scale(step)
         per_photo = self.tiling.views_per_photo(grid)
         shots = self.scene.train_ids_by_shot
         samples = len(shots) * per_photo
@@ -111,12 +161,14 @@ class TileDataModule(StepDataModule):
         camera = self.scene.photos[photo_id].camera
         grid = min(sample.grid, largest_grid(camera))
         scale = max(sample.scale, grid * WINDOW / min(camera.width, camera.height))
+        resident = self._on_device.get(photo_id)
         with stage("load"):
-            camera, pixels = shrunk(camera, self.cache[photo_id], scale)
+            camera, pixels = shrunk(camera, resident or self.cache[photo_id], scale)
         with stage("collate"):
             view = self.tiling.view(photo_id, camera, pixels, grid, sample.part)
-            view = view.pin_memory() if self.pin_memory else view
-        if sample.scale <= self._largest_kept_scale:
+            if self.pin_memory and not resident:
+                view = view.pin_memory(self.pins_whole_views)
+        if resident or sample.scale <= self._largest_kept_scale:
             self._kept.add(sample, view)
         return view
 

@@ -13,8 +13,7 @@ from splatlab.ops.variants import Op, Raster, Step
 
 _USABLE = 0.9  # the rest goes to the allocator's fragments
 _LEAST_TILE_BYTES = 64 * 2**20
-_MESSAGE_BYTES = 56  # of a visible splat: its gradient, and its row
-_WIDEST_BUFFER_BYTES = 180  # of a splat; without a cap, growing holds that buffer twice
+_MESSAGE_BYTES = 160  # for each own splat: those sent, received and answered, on the busiest rank
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class MemoryPlan:
             per_pixel += 24 if kernels.response is Op.cuda else 150
         if model.grids:
             per_pixel += 24 if kernels.bilagrid is Op.cuda else 400
-        if model.strategy.max_gaussians is None:
-            working = max(working, _WIDEST_BUFFER_BYTES)
+        if model.strategy.max_gaussians is None:  # growing holds the widest buffer twice
+            working = max(working, *model.state.buffer_row_bytes())
         return cls(int(_USABLE * budget), model.state.row_bytes, working, per_pixel)
 
     @property

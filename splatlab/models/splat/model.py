@@ -3,10 +3,10 @@
 import copy
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,24 +20,42 @@ from splatlab.corrections.poses import PoseRefiner
 from splatlab.data.scene import Scene
 from splatlab.data.tiles import View
 from splatlab.distributed.ranks import ALONE
+from splatlab.distributed.shards import Shards
 from splatlab.geometry.camera import Box, Camera, Poses
 from splatlab.models.splat.pose_fit import fit_pose
 from splatlab.ops.photometric import Color
 from splatlab.ops.screen import Rendering
 from splatlab.ops.stages import stage
-from splatlab.ops.variants import Kernels, Op
+from splatlab.ops.variants import Kernels, Op, Step
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
-from splatlab.splats.angular_size import limit_angular_size
 from splatlab.splats.backend import Update
+from splatlab.splats.clearance import clear_balls, keep_clear
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.sharded_state import ShardedState
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 from splatlab.splats.step import Request, TiledStep, statistic_scales
 from splatlab.splats.strategies.base import StepContext, Strategy, StrategyMemory
+from splatlab.splats.strategies.hosted import HostedStrategy, works_on_shards
 
-_STEPS_BETWEEN_SIZE_LIMITS = 40
+_STEPS_BETWEEN_CLEARINGS = 40
+
+
+class StepPlan(NamedTuple):
+    """All that the host decides about a step."""
+
+    views: Sequence[View]
+    photo_indices: Sequence[int]  # among the training photos
+    backgrounds: Sequence[Color | Tensor]
+    sh_degree: int
+    statistics: frozenset[Statistic]
+    request: Request
+    update: Update
+    end: StepEnd
+    noise_scale: float
+    poses: Poses | None = None  # by default as the scene gives them
 
 
 @dataclass
@@ -59,12 +77,11 @@ class SplatModel:
     def __post_init__(self) -> None:
         means = self.state.params.means
         self.device, self.ranks = means.device, self.state.ranks
-        self.is_whole = True  # False while losing another rank would leave a step half done
-        self._generator = torch.Generator(self.device)
+        self._generator, self._noise_generator = (torch.Generator(self.device) for _ in range(2))
+        self._unset = means.new_empty(0)  # in a plan, for the tensors that its launch makes
         self._train_index = {photo: index for index, photo in enumerate(self.scene.train_ids)}
         cam_to_world = np.stack([photo.camera.cam_to_world for photo in self.scene.photos])
-        self._given_poses = Poses.from_cam_to_world(cam_to_world, like=means)
-        self._centers = self._given_poses.centers[list(self.scene.train_ids)]
+        self.given_poses = Poses.from_cam_to_world(cam_to_world, like=means)
         self._background = self.config.background.settled(self.scene.has_alpha)
         self._batch = 1.0  # of the last update
 
@@ -73,7 +90,10 @@ class SplatModel:
         self._statistics = frozenset(self.strategy.statistics)
         others = [statistic.name for statistic in statistics.own_buffers(self._statistics)]
         self.state.track(Statistic.absgrad in self._statistics, others)
-        self.strategy.setup(self.state)
+        self._densifier: Strategy | HostedStrategy = self.strategy
+        if isinstance(self.state, ShardedState) and not works_on_shards(self.strategy):
+            self._densifier = HostedStrategy(self.strategy, self._strategy_memory, self.state)
+        self._densifier.setup(self.state)
 
     @property
     def response(self) -> CameraResponse | None:
@@ -116,14 +136,12 @@ class SplatModel:
         For a `batch` of B photos, learning rates scale by √B and Adam's betas become β^B.
         If memory runs out, nothing has changed. If the loss is not finite, no parameter changes.
         """
+        return self.launch(self.plan(views, batch))
+
+    def plan(self, views: Sequence[View], batch: float) -> StepPlan:
+        """The host's half of `update`, which needs no device."""
         self._batch = batch
-        context, strategy = self._context(), self.strategy
-        parts = self.corrections.values()
-        indices = [self._train_index[view.photo_id] for view in views]
-        poses = self._poses_as_given(views)
-        for part in parts:
-            part.begin(indices)
-            poses = part.move(poses)
+        context, strategy, lr = self._context(), self.strategy, self.config.lr
         gathers = strategy.wants_statistics(context)
         wanted = self._statistics if gathers else frozenset()
         request = Request(
@@ -133,35 +151,86 @@ class SplatModel:
             error_map=strategy.error_map if Statistic.error in wanted else None,
             pose_gradient=self._moves_poses,
         )
+        *rates, means_per_size = self._rates()
+        share = self.state.count / max(self.state.total, 1)  # the regularisers are means
+        update = Update(
+            number=context.step + 1,
+            learning_rates=tuple(rates),
+            betas=(lr.beta1**batch, lr.beta2**batch),
+            opacity_regularizer=share * strategy.opacity_regularizer,
+            scale_regularizer=share * strategy.scale_regularizer,
+            stat_scales=statistic_scales(views) if gathers else None,
+            absgrad=request.absgrad,
+            noise=None,
+            skip=self._unset,
+            regularizers=self._unset,
+            means_per_size=means_per_size,
+        )
+        progress = self.schedule.progress(context.step)
+        return StepPlan(
+            views,
+            [self._train_index[view.photo_id] for view in views],
+            self._backgrounds(views),
+            self.sh_degree,
+            wanted,
+            request,
+            update,
+            StepEnd(context.step, progress, self._unset, math.sqrt(batch)),
+            strategy.noise_scale(rates[0]),
+        )
+
+    def launch(self, plan: StepPlan, tiled_step: TiledStep | None = None) -> Tensor:
+        """The device's half of `update`. It may come some steps after its plan."""
+        views, parts = plan.views, self.corrections.values()
+        poses = plan.poses or self._poses_as_given(views)
+        for part in parts:
+            part.begin(plan.photo_indices)
+            poses = part.move(poses)
         with stage("render"):
-            projection, losses, skip, weighed = self.tiled_step.differentiate(
-                self.state.params, views, poses, self._backgrounds(views), self.sh_degree, request
+            projection, losses, skip, weighed = (tiled_step or self.tiled_step).differentiate(
+                self.state.params, views, poses, plan.backgrounds, plan.sh_degree, plan.request
             )
-        self.is_whole = self.ranks is ALONE
         with stage("update"):
             scales = statistic_scales(views)
-            add = statistics.gather(self.state, wanted, projection, weighed, scales, skip)
-            plan = self._plan(context, scales if gathers else None, request.absgrad, losses, skip)
-            pose_grads = projection.update(self.state, plan)
+            add = statistics.gather(self.state, plan.statistics, projection, weighed, scales, skip)
+            update = replace(plan.update, skip=skip, regularizers=losses[-1:])
+            if plan.noise_scale:
+                fill, means = self.noise_source(plan), self.state.params.means
+                update = replace(
+                    update, noise=Shards(self.ranks).draw(means, self.state.total, fill)
+                )
+            pose_grads = projection.update(self.state, update)
             add()
         del projection, weighed, add
+        if self.ranks is not ALONE:
+            self.ranks.all_reduce([update.regularizers, *(pose_grads or ())])
 
-        progress = self.schedule.progress(context.step)
-        end = StepEnd(context.step, progress, skip, math.sqrt(batch), plan.regularizers, pose_grads)
+        end = plan.end._replace(skip=skip, penalties=update.regularizers, pose_grads=pose_grads)
         for part in parts:
             part.update(end)
         if self.ranks is not ALONE:
             self.ranks.broadcast([t for part in parts for t in part.order_dependent()])
         return losses
 
-    def finish_step(self, views: Sequence[View]) -> None:
-        """Densify, after `update` has freed its buffers, and count the step."""
-        if self.config.max_angular_size and self.steps_done % _STEPS_BETWEEN_SIZE_LIMITS == 0:
-            limit_angular_size(self.state.params, self._centers, self.config.max_angular_size)
-        self.strategy.after_step(self.state, self._context("densify"))
-        self.steps_done += 1
-        self.pixels_seen += sum(view.region.area for view in views)
-        self.is_whole = True
+    def noise_source(self, plan: StepPlan) -> Callable[[Tensor], Tensor]:
+        """Fills tensors with the step's noise."""
+        self._noise_generator.manual_seed(derive_seed(self.seed, "noise", plan.end.step))
+        return partial(Tensor.normal_, std=plan.noise_scale, generator=self._noise_generator)
+
+    def finish_step(self, views: Sequence[View], state: SplatState | None = None) -> None:
+        """Densify, after `update` has freed its buffers, and count the step.
+
+        All that looks at the splats here must go through `state`, which may have to wait for them.
+        """
+        state = state or self.state
+        try:
+            if self.config.keeps_cameras_clear and self.steps_done % _STEPS_BETWEEN_CLEARINGS == 0:
+                use_cuda = self.kernels.step is Step.fused
+                keep_clear(state.params, self._clear_balls, self.config.max_angular_size, use_cuda)
+            self._densifier.after_step(state, self._context("densify"))
+        finally:  # the update is made, so a run that is saved after a failure must not repeat it
+            self.steps_done += 1
+            self.pixels_seen += sum(view.region.area for view in views)
 
     def lens_gain(self, view: View, box: Box) -> Tensor | None:
         """The learnt vignetting `[h, w, 1]` of `box` in a view of any photo, if there is any."""
@@ -196,7 +265,7 @@ class SplatModel:
         corrections = (t for part in self.corrections.values() for t in part.state_dict().values())
         return [*self.state.tensors(), *corrections]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, splats: bool = True) -> dict[str, Any]:
         """A copy on the CPU, of tensors and plain types only."""
         corrections = {
             name: {key: value.to("cpu", copy=True) for key, value in part.state_dict().items()}
@@ -205,7 +274,7 @@ class SplatModel:
         return {
             "steps_done": self.steps_done,
             "pixels_seen": self.pixels_seen,
-            "splats": self.state.state_dict(),
+            "splats": self.state.state_dict() if splats else {},
             "strategy": self._strategy_memory.state_dict(),
             "grids": None,
             "poses": None,
@@ -221,6 +290,12 @@ class SplatModel:
                 part.load_state_dict(saved[name])
 
     @cached_property
+    def _clear_balls(self) -> Tensor:
+        cameras = [self.scene.photos[index].camera for index in self.scene.train_ids]
+        balls = clear_balls(cameras, self.scene.points, self.config.clearance)
+        return self._unset.new_tensor(balls)
+
+    @cached_property
     def _moves_poses(self) -> bool:
         return any(type(part).move is not Correction.move for part in self.corrections.values())
 
@@ -231,7 +306,7 @@ class SplatModel:
 
     def _poses_as_given(self, views: Sequence[View]) -> Poses:
         # Slices, because indexing with a list would upload it and wait for the GPU.
-        rows = [[f[v.photo_id : v.photo_id + 1] for v in views] for f in self._given_poses]
+        rows = [[f[v.photo_id : v.photo_id + 1] for v in views] for f in self.given_poses]
         return Poses(*(torch.cat(parts) if len(parts) > 1 else parts[0] for parts in rows))
 
     def _backgrounds(self, views: Sequence[View]) -> list[Color]:
@@ -252,31 +327,3 @@ class SplatModel:
         means = lr.means * self.scene.scale * decay
         others = (lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)
         return [rate * shared for rate in (means, *others, lr.means * lr.means_per_size * decay)]
-
-    def _plan(
-        self,
-        context: StepContext,
-        stat_scales: Sequence[tuple[float, float]] | None,
-        absgrad: bool,
-        losses: Tensor,
-        skip: Tensor,
-    ) -> Update:
-        lr, strategy = self.config.lr, self.strategy
-        *rates, means_per_size = self._rates()
-        noise = None
-        if spread := strategy.noise_scale(rates[0]):
-            noise = torch.empty_like(self.state.params.means)
-            noise.normal_(0, spread, generator=context.generator)
-        return Update(
-            number=context.step + 1,
-            learning_rates=tuple(rates),
-            betas=(lr.beta1**self._batch, lr.beta2**self._batch),
-            opacity_regularizer=strategy.opacity_regularizer,
-            scale_regularizer=strategy.scale_regularizer,
-            stat_scales=stat_scales,
-            absgrad=absgrad,
-            noise=noise,
-            skip=skip,
-            regularizers=losses[-1:],
-            means_per_size=means_per_size,
-        )

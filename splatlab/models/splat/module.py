@@ -1,7 +1,8 @@
 """The LightningModule that trains splats."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -10,16 +11,21 @@ import torch
 from splatlab.checkpoint import Checkpoint
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.data.tiles import View, largest_grid
-from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.distributed.ranks import Ranks
+from splatlab.distributed.shards import Shards
 from splatlab.errors import SplatlabError, require
 from splatlab.geometry.camera import Camera
 from splatlab.metrics import EvaluatedView
 from splatlab.models.splat.build import build_parts
 from splatlab.models.splat.data_module import Batch, TileDataModule
-from splatlab.models.splat.evaluation import evaluate_view
+from splatlab.models.splat.evaluation import SplatEvaluator, evaluate_view
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.resident_photos import ResidentPhotos
+from splatlab.models.splat.step_queue import StepQueue
+from splatlab.ops.variants import Launch, Op
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.device import claim_budget
 from splatlab.training.loss_guard import StepRecord
 from splatlab.training.refined_cameras import refined_cameras
@@ -55,9 +61,15 @@ class SplatModule(RunModule):
         if memory is not None:
             model.state.max_rows = memory.max_splats
         if cap is not None:
-            rows = cap if memory is None else min(cap, memory.max_splats)
+            rows = Shards(model.ranks).size(cap)
+            rows = rows if memory is None else min(rows, memory.max_splats)
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
+        self._queue = StepQueue(model, self._within_memory)
+        self._photos = ResidentPhotos(model, data, memory)
+        self._runs_ahead = False
+        self._step_size: tuple[int, float] | None = None  # the grid and the photos' scale
+        data.pins_whole_views = self._queue.is_on
 
     @classmethod
     def _build(
@@ -72,6 +84,7 @@ class SplatModule(RunModule):
         options = config.data
         budget = claim_budget(device, options.memory_budget_gib) if device.type == "cuda" else None
         model, data = build_parts(config, device, checkpoint, gaussians, ranks)
+        data.wants_photos_on_device = options.photos_on_gpu
         auto_grid = options.grid == "auto"
         if checkpoint and auto_grid and not data.can_regrid:  # its samples depend on the grid
             data.grid, auto_grid = checkpoint.totals["grid"], False
@@ -79,27 +92,59 @@ class SplatModule(RunModule):
         return cls(model, data, memory, auto_grid)
 
     def update(self, batch: Batch) -> StepRecord:
-        ranks = self.model.ranks
-        if ranks is not ALONE:  # one may have gone on to a finer grid, or prefetched on an old one
-            (self.data.grid,) = ranks.maximum(self.data.grid)
-            batch = batch if batch.grid == self.data.grid else self.data.batch(batch.step)
-        update = partial(self.model.update, batch=batch.size)
-        losses = self._within_memory(update, batch.views, ranks.redoable)
-        self.model.finish_step(batch.views)
+        queue, count = self._queue, self.model.state.count
+        if self._step_size != (batch.grid, batch.scale):  # the old shapes will not come again
+            self._step_size = (batch.grid, batch.scale)
+            queue.release()
+        update = partial(queue.update, batch=batch.size)
+        losses = self._within_memory(update, batch.views, self.model.ranks.redoable)
+        queue.finish_step(batch.views)
+        if not self._runs_ahead:
+            queue.settle()
+        self.data.pins_whole_views = queue.is_on
+        if self.model.state.count > count:
+            self._photos.yield_to_splats()
         if self.auto_grid and self.data.can_regrid:
             self._fit_grid()
         return StepRecord(batch.step, tuple(view.photo_id for view in batch.views), losses)
 
+    @contextmanager
+    def running_ahead(self) -> Iterator[None]:
+        self._runs_ahead = True
+        try:
+            yield
+        finally:
+            self._runs_ahead = False
+            self._queue.settle()
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._queue.release()
+        self.data.free_photos()
+
     def evaluate(self, view: View) -> EvaluatedView:
-        return self._within_memory(lambda views: evaluate_view(self.model, views[0]), [view])
+        self._queue.release()
+        evaluate = partial(evaluate_view, self.model, self.evaluator())
+        return self._within_memory(lambda views: evaluate(views[0]), [view])
+
+    def renderer(self) -> SplatRenderer:
+        """Of the splats as they are now. The next step makes it stale."""
+        model, step = self.model, self.model.tiled_step
+        background = model.evaluation_background
+        return SplatRenderer(model.state.params, step.backend, step.rasterizer, background)
+
+    def evaluator(self) -> SplatEvaluator:
+        model = self.model
+        return SplatEvaluator(self.renderer(), model.sh_degree, model.kernels.loss is Op.cuda)
 
     def load_photos(self) -> None:
         self.data.cache.warm()
+        self._photos.move_in()
 
     def is_worth_saving(self) -> bool:
-        model = self.model
-        # A sum needs no memory, which may have run out.
-        return model.is_whole and all(values.sum().isfinite() for values in model.state.params)
+        # A sum needs no memory, which may have run out. In float16 it would overflow.
+        sums = (values.sum(dtype=torch.float32) for values in self.model.state.params)
+        return not self._queue.has_lost_steps and all(total.isfinite() for total in sums)
 
     @property
     def corrects_colors(self) -> bool:
@@ -118,7 +163,10 @@ class SplatModule(RunModule):
 
     def settings(self) -> dict[str, str]:
         grid = self.data.grid
-        return {"grid": f"{grid}×{grid} tiles" + (", auto" if self.auto_grid else "")}
+        lines = {"grid": f"{grid}×{grid} tiles" + (", auto" if self.auto_grid else "")}
+        if self.model.kernels.launch is not Launch.eager and self.memory is not None:
+            lines["launch"] = self._queue.description()
+        return lines
 
     def kernels(self) -> dict[str, str]:
         config = self.model.config
@@ -126,13 +174,14 @@ class SplatModule(RunModule):
         return self.model.kernels.in_use(config.bilagrid, config.pose_opt, has_response)
 
     def curves(self) -> dict[str, float]:
-        return {"num_gaussians": self.model.state.count, "grid": self.data.grid}
+        return {"num_gaussians": self.model.state.total, "grid": self.data.grid}
 
     def progress(self) -> str:
-        return f"{self.model.state.count:,} splats"
+        return f"{self.model.state.total:,} splats"
 
     def summary(self) -> dict[str, Any]:
-        return {**self.curves(), "sh_degree": self.model.sh_degree}
+        launch = {**self._queue.summary(), "photos_on_gpu": self._photos.have_stayed}
+        return {**self.curves(), "sh_degree": self.model.sh_degree, "launch": launch}
 
     def _fit_grid(self) -> None:
         if self.auto_grid and self.memory is not None:
@@ -153,17 +202,19 @@ class SplatModule(RunModule):
                 return work(views)
             except redoable:
                 pass  # the exception holds the attempt's tensors until this block ends
+            self._queue.release()
+            is_relieved = self.data.evict_photos() or self._queue.make_leaner(views)
             torch.cuda.empty_cache()
-            views = self._finer(views)
+            views = views if is_relieved else self._finer(views)
 
     def _finer(self, views: Sequence[View]) -> list[View]:
         limits = [min(largest_grid(view.camera), _FINEST_USEFUL_GRID) for view in views]
         coarse = max(view.grid for view in views)
         if coarse >= max(limits):
+            shrink = "" if self.model.state.compact else ", or set model.compact=true"
             raise SplatlabError(
-                f"Out of GPU memory with {self.model.state.count} splats, even at grid {coarse}. "
-                "Lower strategy.max_gaussians or data.batch_size, or set "
-                "model.half_sh_moments=true."
+                f"Out of GPU memory with {self.model.state.total} splats, even at grid {coarse}. "
+                f"Lower strategy.max_gaussians or data.batch_size{shrink}."
             )
         grid = min(coarse + max(1, coarse // 2), max(limits))
         if self.data.can_regrid and grid > self.data.grid:

@@ -11,7 +11,6 @@ from torch import Tensor
 from splatlab.corrections.base import Correction, Crop, Pullback, StepEnd
 from splatlab.corrections.poses import PoseConfig, PoseRefiner, image_directions
 from splatlab.data.tiles import View
-from splatlab.distributed.ranks import ALONE
 from splatlab.geometry.camera import Box, Camera
 from splatlab.ops.photometric import Color
 from splatlab.splats.gaussians import Gaussians
@@ -46,7 +45,7 @@ def fit_pose(
     """The camera that lowers L1 and SSIM the most, from `view.camera` on."""
     like = gaussians.means
     lens = _Lens(lru_cache(maxsize=1)(lambda box: lens_gain(view, box)))
-    step = replace(step, losses=step.losses[:1], corrections=[lens], ranks=ALONE)
+    step = replace(step, losses=step.losses[:1], corrections=[lens])
     view = view.pin_memory() if like.is_cuda else view
     directions = like.new_tensor(image_directions(view.camera, points)[None])
     start = like.new_tensor(view.camera.cam_to_world[None])
@@ -57,5 +56,6 @@ def fit_pose(
         poses = refiner.poses([0])
         result = step.differentiate(gaussians, [view], poses, [background], sh_degree, request)
         grads = result.projection.pose_gradient()
+        step.ranks.all_reduce(grads)
         refiner.update(StepEnd(number, number / _STEPS, result.skip, pose_grads=grads))
     return replace(view.camera, cam_to_world=refiner.cam_to_world()[0].double().cpu().numpy())

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from splatlab.config.schema import RunConfig
+from splatlab.data.coarse import CoarseToFine
+from splatlab.ops.blend_cuda import blend_kernel
 from splatlab.ops.kernel import Kernel
-from splatlab.ops.variants import Kernels, Op, Raster, Step
+from splatlab.ops.screen import Channels
+from splatlab.ops.variants import Kernels, Launch, Op, Raster, Step
 from splatlab.splats.statistics import Statistic
 
 
@@ -15,22 +18,30 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
         yield Kernel("photometric.cu", "photometric_windows")
         yield Kernel("frame_scores.cu", "frame_scores")
     if kernels.step is Step.fused:
-        yield Kernel("splat_project.cu", "splat_project", SH_DEGREE=model.sh_degree)
+        storage = {"SH_DEGREE": model.sh_degree, "COMPACT": int(model.compact)}
+        yield Kernel("splat_project.cu", "splat_project", **storage)
         yield Kernel(
             "splat_update.cu",
             "splat_update",
-            SH_DEGREE=model.sh_degree,
-            HALF_MOMENTS=int(model.half_sh_moments),
+            **storage,
+            HALF_MOMENTS=int(model.half_sh_moments and not model.compact),
+            LAZY=int(model.lazy_sh),
             VISIBLE_ONLY=int(model.visible_only),
             EXTRA_GRADS=0,
         )
+        if model.keeps_cameras_clear:
+            yield Kernel("ball_distance.cu", "ball_distance")
     if kernels.binning is Raster.cuda:
         yield Kernel("binning.cu", "bin_count")
     if kernels.raster is Raster.cuda:
-        absgrad = int(Statistic.absgrad in statistics)
-        weighs = int(Statistic.weight in statistics or Statistic.error in statistics)
-        for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, 0), (0, 0)}:
-            macros = {"ABSGRAD": with_absgrad, "WEIGHS": with_weights}
-            yield Kernel("blend.cu", "blend_backward", PIXELS=2, WITH_DEPTH=0, **macros)
+        absgrad = Statistic.absgrad in statistics
+        weighs = Statistic.weight in statistics or Statistic.error in statistics
+        for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, False), (False, False)}:
+            channels = Channels(absgrad=with_absgrad)
+            yield blend_kernel("blend_backward", channels, with_weights, kernels.batched_backward)
+        if kernels.launch is not Launch.eager:
+            yield Kernel("staging.cu", "store_words")
+    if config.data.photos_on_gpu and config.data.coarse != CoarseToFine():
+        yield Kernel("shrink.cu", "shrink")
     if kernels.response is Op.cuda and (model.exposure or model.vignetting):
         yield Kernel("camera_response.cu", "response_forward")

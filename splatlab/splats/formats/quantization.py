@@ -48,7 +48,7 @@ class Visibility:
         uniform = _monomials(sphere_points(4096)).mean(0).to(means)
         if not means.is_cuda and count > (affordable := _CPU_SPLAT_VIEW_PAIRS // len(means)):
             count = affordable if affordable >= _MIN_CPU_VIEWS else 0
-            log.info("With no GPU, SOG is fitted to %d of the %d views.", count, len(cameras))
+            log.info("On the CPU, SOG is fitted to %d of the %d views.", count, len(cameras))
         if not count:
             sizes = gaussians.log_scales.exp() / means.norm(dim=1, keepdim=True).clamp_min(1)
             areas = sizes.clamp_max(0.1).square().sum(1) * gaussians.logit_opacities.sigmoid()

@@ -5,6 +5,7 @@ We write version 2, which every SOG viewer reads, and read versions 1 to 3.
 
 import io
 import json
+import logging
 import math
 import zipfile
 from collections.abc import Sequence
@@ -34,12 +35,28 @@ from splatlab.splats.formats.common import (
 from splatlab.splats.formats.placement import Placement, placement_for
 from splatlab.splats.formats.quantization import Visibility, fit_codebook, fit_palette
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.renderer import fits
 
 _NEWEST_VERSION = 3
 _ENTRIES_A_ROW = 64  # of the SH palette's image
 _FIRST_QUAT_TAG = 252  # plus the index of the component left out
 _POSITION_STEPS = 2**16 - 1
 _COARSEST_STEP = 5e-4  # of positions, in training units: about half a pixel of a photo
+_MOST_SPLATS = 16380**2  # WebP's limit on a side, rounded down to a multiple of 4
+_WORKING_COPIES, _WORKING_ROW_BYTES = 3, 600  # of the splats, and beside them
+
+log = logging.getLogger(__name__)
+
+
+def encoding_device(gaussians: Gaussians, device: torch.device) -> torch.device:
+    """`device`, if `write_sog` would have room there, and else the CPU."""
+    if fits(gaussians, device, _WORKING_COPIES, _WORKING_ROW_BYTES):
+        return device
+    log.warning(
+        "The splats are too many for the GPU, so SOG is encoded on the CPU, which fits the "
+        "view-dependent colour more coarsely."
+    )
+    return torch.device("cpu")
 
 
 def write_sog(
@@ -49,9 +66,14 @@ def write_sog(
     *,
     antialiased: bool = False,
     cameras: Sequence[Camera] = (),  # in the training frame; precision goes to what they see
+    device: torch.device | None = None,  # to work on; by default the splats'
 ) -> int:
-    """Returns the count written. The work is done on the splats' device."""
-    device, unmoved = gaussians.means.device, WorldFrame(np.zeros(3), 1.0)
+    """Returns the count written."""
+    require(
+        gaussians.rows <= _MOST_SPLATS,
+        f"SOG holds at most {_MOST_SPLATS:,} splats. Crop them, or choose another format.",
+    )
+    device, unmoved = device or gaussians.means.device, WorldFrame(np.zeros(3), 1.0)
     splats = stored_whole(path, gaussians, unmoved, Placement()).map(lambda v: v.to(device))
     seen = Visibility.of(splats, cameras, antialiased)
     placement = _placement(splats, frame)

@@ -45,6 +45,10 @@ class Strategy(ABC):
     init_scale: float = 1.0
     opacity_regularizer: float = 0.0
     scale_regularizer: float = 0.0
+    # With more training photos than this, `opacity_regularizer` weakens, to 0 at twice as many.
+    regularized_photos: int | None = field(
+        default=None, kw_only=True, metadata=yields_to("opacity_regularizer")
+    )
 
     def __post_init__(self) -> None:
         cap = self.max_gaussians
@@ -57,6 +61,7 @@ class Strategy(ABC):
         require(0 < self.init_scale < math.inf, "strategy.init_scale must be above 0.")
         others = ("refine_start", "refine_stop", "opacity_regularizer", "scale_regularizer")
         require_within(self, "strategy", **dict.fromkeys(others, NOT_NEGATIVE))
+        require_within(self, "strategy", regularized_photos=(1, math.inf))
 
     @property
     def uses_absgrad(self) -> bool:
@@ -116,7 +121,7 @@ class StrategyMemory:
         return saved
 
     def load_state_dict(self, saved: dict[str, Any], device: torch.device) -> None:
-        vars(self._strategy).update(_moved(saved, device))
+        vars(self._strategy).update(copy.deepcopy(self._first) | _moved(saved, device))
 
 
 def _moved(value: Any, device: torch.device) -> Any:

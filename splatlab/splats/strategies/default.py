@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from splatlab.distributed.shards import Shards
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.splats.state import SplatState
@@ -70,29 +71,31 @@ class DefaultStrategy(Strategy):
         if threshold is None:
             threshold = 0.0008 if self.absgrad else 0.0002
         gradients = state.stats[:, 0] / state.stats[:, 1].clamp_min(1)
-        rows = (gradients > threshold).nonzero()[:, 0]
-        granted = state.make_room(min(len(rows), self._allowance(state.count, context)))
-        if granted < len(rows):
-            highest = gradients[rows].topk(granted).indices  # breaks ties as it likes
-            rows = state.ranks.agreed(rows[highest].sort().values)
-        return rows
+        shards, is_steep = Shards(state.ranks), gradients > threshold
+        steep = shards.count(is_steep)
+        granted = state.make_room(min(steep, self._allowance(state.total, context)))
+        return (
+            shards.largest(gradients, granted) if granted < steep else shards.rows_where(is_steep)
+        )
 
     def _grow(self, state: SplatState, rows: Tensor, context: StepContext) -> None:
-        large = _log_sizes(state)[rows] > math.log(self.split_size * context.scene_scale)
+        shards = Shards(state.ranks)
+        is_large = _log_sizes(state) > math.log(self.split_size * context.scene_scale)
+        large = shards.is_set(is_large, rows)
         copies = state.append(rows)
         halves = torch.cat([rows[large], copies[large]])
-        params = state.params
-        scales = params.log_scales[halves].exp()
-        offsets = scales * torch.empty_like(scales).normal_(generator=context.generator)
-        params.means[halves] += (quat_to_matrix(params.quats[halves]) * offsets[:, None]).sum(2)
-        params.log_scales[halves] -= math.log(_SPLIT_SHRINK)
+        params, own = state.params, shards.local(halves)
+        draws = params.log_scales.new_empty(len(halves), 3).normal_(generator=context.generator)
+        offsets = params.log_scales[own].exp() * draws[shards.holds(halves)]
+        params.means[own] += (quat_to_matrix(params.quats[own]) * offsets[:, None]).sum(2)
+        params.log_scales[own] -= math.log(_SPLIT_SHRINK)
         state.clear_moments(halves)
 
     def _prune(self, state: SplatState, context: StepContext, large_too: bool) -> None:
         unwanted = state.params.logit_opacities < _logit(self.min_opacity)
         if large_too:
             unwanted |= _log_sizes(state) > math.log(self.prune_size * context.scene_scale)
-        if not unwanted.all():  # nothing could grow back from no splats
+        if Shards(state.ranks).count(~unwanted):  # nothing could grow back from no splats
             state.remove(unwanted)
 
 

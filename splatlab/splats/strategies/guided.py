@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from splatlab.distributed.shards import Shards
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
+from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 from splatlab.splats.statistics import Statistic
 from splatlab.splats.strategies.base import StepContext, Strategy
@@ -83,34 +85,42 @@ class GuidedStrategy(Strategy):
             values.zero_()
 
     def _prune(self, state: SplatState, by_importance: bool) -> None:
+        shards = Shards(state.ranks)
         unwanted = state.params.logit_opacities.sigmoid() < self.min_opacity
         if by_importance:
             importance = state.buffers["importance"].masked_fill(unwanted, 0)
-            unwanted |= importance <= importance.sort().values[int(self.turnover * state.count)]
-        if not unwanted.all():
+            unwanted |= importance <= shards.nth_smallest(
+                importance, int(self.turnover * state.total)
+            )
+        if shards.count(~unwanted):
             state.remove(unwanted)
 
     def _grow(self, state: SplatState, rounds_left: float, generator: torch.Generator) -> None:
         assert self.max_gaussians is not None  # the model has turned `max_per_pixel` into it
-        wanted = min((self.max_gaussians - state.count) / rounds_left, _MOST_GROWTH * state.count)
+        wanted = min((self.max_gaussians - state.total) / rounds_left, _MOST_GROWTH * state.total)
         if count := state.make_room(max(int(wanted), 0)):
-            absgrad = state.statistics["absgrad"]
-            draws = torch.empty_like(absgrad).exponential_(generator=generator).clamp_min_(1e-12)
-            scores = absgrad / draws**_TEMPERATURE
-            _split(state, state.ranks.agreed(scores.topk(count).indices.sort().values))
+            shards, absgrad = Shards(state.ranks), state.statistics["absgrad"]
+            draws = shards.draw(absgrad, state.total, lambda x: x.exponential_(generator=generator))
+            scores = absgrad / draws.clamp_min_(1e-12) ** _TEMPERATURE
+            _split(state, shards.largest(scores, count))
 
 
 def _split(state: SplatState, rows: Tensor) -> None:
     """Cut each of `rows [K]` across its longest axis. The pair keeps the spread along that axis."""
-    params = state.params
+    shards = Shards(state.ranks)
+    own = shards.local(rows)
+    state.buffers["importance"][own] /= 2
+    state.clear_moments(rows)
+    copies = state.append(rows)
+    _keep_half(state.params, own, side=1)
+    _keep_half(state.params, shards.local(copies), side=-1)
+
+
+def _keep_half(params: Gaussians, rows: Tensor, side: int) -> None:
     log_scales = params.log_scales[rows]
     longest = F.one_hot(log_scales.argmax(1), 3).to(log_scales.dtype)
     shift = _OFFSET * (quat_to_matrix(params.quats[rows]) * (longest * log_scales.exp())[:, None])
     along, across = math.log(1 - _OFFSET**2) / 2, math.log(_WIDTH)
     params.log_scales[rows] = log_scales + across + (along - across) * longest
     params.logit_opacities[rows] = (params.logit_opacities[rows].sigmoid() * _OPACITY).logit(1e-6)
-    state.buffers["importance"][rows] /= 2
-    state.clear_moments(rows)
-    copies = state.append(rows)
-    state.params.means[rows] += shift.sum(2)
-    state.params.means[copies] -= shift.sum(2)
+    params.means[rows] += side * shift.sum(2)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from splatlab.distributed.shards import Shards
 from splatlab.errors import NOT_NEGATIVE, require_within
 from splatlab.splats.state import SplatState
 from splatlab.splats.strategies.base import StepContext, Strategy
@@ -39,27 +40,30 @@ class MCMCStrategy(Strategy):
             self._add(state, context.generator)
 
     def _relocate(self, state: SplatState, generator: torch.Generator) -> None:
-        opacities = state.params.logit_opacities.sigmoid()
+        shards, opacities = Shards(state.ranks), state.params.logit_opacities.sigmoid()
         is_dead = opacities <= self.min_opacity
-        dead, alive = is_dead.nonzero()[:, 0], (~is_dead).nonzero()[:, 0]
-        if len(dead) and len(alive):
-            sources = alive[_sample(state, opacities[alive], len(dead), generator)]
+        dead = shards.rows_where(is_dead)
+        if 0 < len(dead) < state.total:
+            sources = shards.sample(opacities.masked_fill_(is_dead, 0), len(dead), generator)
             self._share(state, sources)
             state.copy(sources, dead)
             state.clear_moments(sources)
 
     def _add(self, state: SplatState, generator: torch.Generator) -> None:
-        wanted = math.ceil(self.growth * state.count)
+        wanted = math.ceil(self.growth * state.total)
         if self.max_gaussians is not None:
-            wanted = min(wanted, max(self.max_gaussians - state.count, 0))
+            wanted = min(wanted, max(self.max_gaussians - state.total, 0))
         if granted := state.make_room(wanted):
-            sources = _sample(state, state.params.logit_opacities.sigmoid(), granted, generator)
+            opacities = state.params.logit_opacities.sigmoid()
+            sources = Shards(state.ranks).sample(opacities, granted, generator)
             self._share(state, sources)
             state.append(sources)
 
     def _share(self, state: SplatState, sources: Tensor) -> None:
         """Thin each source so that, with its coming copies, it renders as it did alone."""
-        rows, copies = sources.unique(return_counts=True)
+        rows, copies = Shards(state.ranks).local(sources).unique(return_counts=True)
+        if not len(rows):
+            return
         params = state.params
         opacities = params.logit_opacities[rows].double().sigmoid().clamp(1e-12, 1 - 1e-7)
         shared, shrink = shared_opacity_and_scale(opacities, copies + 1)
@@ -80,11 +84,3 @@ def shared_opacity_and_scale(opacities: Tensor, counts: Tensor) -> tuple[Tensor,
         term *= shared * (k - 1 - counts) / k
         total += term / math.sqrt(k)
     return shared, opacities / total
-
-
-def _sample(state: SplatState, weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Draw with replacement. `torch.multinomial` stops at 2²⁴ weights."""
-    cumulative = weights.cumsum(0, dtype=torch.float64)
-    draws = cumulative.new_empty(count).uniform_(generator=generator) * cumulative[-1]
-    rows = torch.searchsorted(cumulative, draws).clamp_(max=len(weights) - 1)
-    return state.ranks.agreed(rows)  # on a GPU, the sum rounds differently from call to call

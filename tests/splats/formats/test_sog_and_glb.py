@@ -15,6 +15,7 @@ from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.geometry.upright import look_at
 from splatlab.splats.formats import read_splats, write_glb, write_sog
 from splatlab.splats.formats.quantization import Visibility, fit_palette
+from splatlab.splats.formats.sog import encoding_device
 from tests.splats.formats.reference import (
     FRAME,
     SURVEY_FRAME,
@@ -74,7 +75,7 @@ def test_the_validator_finds_no_fault_in_what_it_knows(tmp_path):
 def test_a_far_scene_comes_back_from_sog_without_its_non_finite_splat(tmp_path, device, degree):
     gaussians = random_gaussians(degree=degree)
     gaussians.log_scales[0] = torch.nan
-    assert write_sog(tmp_path / "a.sog", gaussians.map(lambda v: v.to(device)), SURVEY_FRAME) == 49
+    assert write_sog(tmp_path / "a.sog", gaussians, SURVEY_FRAME, device=device) == 49
     read = read_splats(tmp_path / "a.sog", SURVEY_FRAME).gaussians
     assert_same_splats(read, gaussians.map(lambda values: values[1:]), 0.05)
 
@@ -95,3 +96,13 @@ def test_the_palette_is_fitted_to_the_directions_that_the_cameras_see(device):
         return ((basis * difference).sum(1) + sh.DC * palette.dc_shifts).square().mean().sqrt()
 
     assert color_error(cameras) < 0.3 * color_error([])
+
+
+def test_splats_too_many_for_the_gpu_are_encoded_on_the_cpu(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10_000, 10_000))
+    splats = random_gaussians(20)  # which alone would fit
+    assert (
+        encoding_device(splats, torch.device("cuda")).type == "cpu" and "on the CPU" in caplog.text
+    )

@@ -1,0 +1,7 @@
+# @package _global_
+# Adds the compact state.
+defaults:
+  - raster
+
+model:
+  compact: true

@@ -1,0 +1,7 @@
+# @package _global_
+# Adds the CUDA graph.
+defaults:
+  - queued
+
+kernels:
+  launch: graph

@@ -1,0 +1,227 @@
+"""Queueing steps on the GPU without waiting for them, and redoing those that did not fit."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from splatlab.data.tiles import View
+from splatlab.models.splat.model import SplatModel, StepPlan
+from splatlab.models.splat.staged_step import StagedStep, Stager, StepInputs, obstacle
+from splatlab.ops.graphs import Graph
+from splatlab.ops.staged import Capacity
+from splatlab.ops.stages import stages_wait
+from splatlab.ops.streams import LateReading
+from splatlab.ops.variants import Launch
+from splatlab.splats.state import SplatState
+
+log = logging.getLogger(__name__)
+
+# Calls its first argument with the views, or with finer tiles of them if memory runs out.
+Attempt = Callable[[Callable[[Sequence[View]], Tensor], Sequence[View]], Tensor]
+
+_STEPS_BETWEEN_READINGS = 4  # the host runs up to twice as many steps ahead
+_HEADROOM = 1.4  # of the capacity over the most overlaps that a tile has had
+_LEAST_HEADROOM = 1.1
+_MOST_OVERLAPS = 2**31 - 2
+_MOST_SHAPES = 16
+_FEWEST_USES = 4  # on average, for a staged step to be worth making
+_COUNTS = ("queued_steps", "replayed_steps", "redone_steps", "recordings")
+
+
+class _Queued(NamedTuple):
+    plan: StepPlan
+    losses: Tensor
+
+
+@dataclass
+class _Entry:
+    staged: StagedStep
+    graph: Graph | None = None
+
+
+class StepQueue:
+    """Takes the model's steps as `kernels.launch` says.
+
+    Queued steps may yet prove void, so the model is up to date only after `settle`. That redoes
+    them eagerly and in order, and the result is the same as if every step had been eager.
+    """
+
+    def __init__(self, model: SplatModel, attempt: Attempt) -> None:
+        self._model, self._attempt = model, attempt
+        self._mode = model.kernels.launch
+        is_eager = self._mode is Launch.eager
+        self.eager_reason = "it has kernels.launch=eager" if is_eager else obstacle(model)
+        self.has_lost_steps = False  # whether a redo has failed
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._unsettled: list[_Queued] = []
+        self._steps_read = 0  # of those, when the last reading started
+        self._entries: dict[Hashable, _Entry] = {}
+        self._settings: Hashable = None  # that all entries have
+        self._warm: set[Hashable] = set()
+        self._staged_at: deque[int] = deque(maxlen=_MOST_SHAPES)
+        self._size = self._most_overlaps = self._tiles = 0
+        if self.is_on:
+            self._stager = Stager(model)
+            # The most overlaps of a tile, and the number of void steps.
+            self._status = torch.zeros(2, dtype=torch.int32, device=model.device)
+            self._reading = LateReading(self._status)
+
+    @property
+    def is_on(self) -> bool:
+        return self.eager_reason is None
+
+    def update(self, views: Sequence[View], batch: float) -> Tensor:
+        """As `SplatModel.update`, but the losses too are final only after `settle`."""
+        if len(self._unsettled) >= self._steps_read + _STEPS_BETWEEN_READINGS:
+            self._read_late()
+        if not self.is_on or stages_wait():
+            self.release()
+            return self._model.update(views, batch)
+        plan = self._model.plan(views, batch)
+        inputs = self._stager.inputs(plan)
+        entry = self._entry(plan, inputs)
+        if entry is None:
+            return self._model.launch(plan)
+
+        kind = (plan.statistics, inputs.shape)
+        if entry.graph is None and self._mode is Launch.graph and kind in self._warm:
+            share = next((other.graph for other in self._entries.values() if other.graph), None)
+            entry.graph = Graph(entry.staged.launch, self._model.device, share)
+            self._counts["recordings"] += 1
+        entry.staged.load(plan, inputs)
+        if entry.graph is None:
+            losses = entry.staged.launch()
+            self._warm.add(kind)
+        else:
+            losses = self._status.new_empty(len(self._model.loss_names), dtype=torch.float32)
+            losses.copy_(entry.graph.replay())
+        self._counts["replayed_steps" if entry.graph else "queued_steps"] += 1
+        self._unsettled.append(_Queued(plan, losses))
+        return losses
+
+    def finish_step(self, views: Sequence[View]) -> None:
+        """As `SplatModel.finish_step`. It settles only if something there looks at the splats."""
+        state = self._model.state
+        settling = cast(SplatState, _SettlingState(state, self)) if self._entries else state
+        self._model.finish_step(views, settling)
+
+    def settle(self) -> None:
+        """Wait for the queued steps, and redo the void ones."""
+        if not self._unsettled:
+            return
+        needed, voided = self._status.tolist()
+        void = self._unsettled[len(self._unsettled) - voided :]
+        self._unsettled, self._steps_read = [], 0
+        self._most_overlaps = needed
+        if self._is_tight(needed):
+            self._entries.clear()
+        if voided:
+            self._status[1] = 0
+            self._counts["redone_steps"] += voided
+            self.has_lost_steps = True
+            for plan, losses in void:
+                losses.copy_(self._attempt(partial(self._redo, plan), plan.views))
+            self.has_lost_steps = False
+
+    def release(self) -> None:
+        """Settle, and give back the memory of the staged steps and their graphs."""
+        self.settle()
+        self._entries.clear()
+
+    def stop(self, reason: str) -> None:
+        """Take all further steps eagerly."""
+        self.release()
+        if self.is_on:
+            self.eager_reason = f"{reason}, from step {self._model.steps_done + 1} on"
+            log.warning("The run is eager, because %s.", self.eager_reason)
+
+    def make_leaner(self, views: Sequence[View]) -> bool:
+        """Memory has run out. Returns whether this has saved some, where finer tiles would not."""
+        pixels = max(view.tiles[0].box.area for view in views)
+        helps = self.is_on and 2 * pixels <= 1e6 * self._model.kernels.concurrent_megapixels
+        if helps:
+            self.stop("its memory has run out")
+        return helps
+
+    def description(self) -> str:
+        return self._mode.name if self.is_on else f"eager, because {self.eager_reason}"
+
+    def summary(self) -> dict[str, Any]:
+        """The counts are those of this process, and include void steps."""
+        mode = self._mode if self.is_on else Launch.eager
+        return {"mode": mode.name, "eager_reason": self.eager_reason, **self._counts}
+
+    def _redo(self, plan: StepPlan, views: Sequence[View]) -> Tensor:
+        return self._model.launch(plan._replace(views=views))
+
+    def _is_tight(self, needed: int) -> bool:
+        return _LEAST_HEADROOM * needed > self._size
+
+    def _read_late(self) -> None:
+        """Look at the last reading, while the device has the steps since then to work on."""
+        if self._steps_read:
+            if self._is_tight(self._reading.result()[0]):
+                self.settle()
+                return
+            del self._unsettled[: self._steps_read]
+        self._reading.start()
+        self._steps_read = len(self._unsettled)
+
+    def _entry(self, plan: StepPlan, inputs: StepInputs) -> _Entry | None:
+        """None if the run has become eager."""
+        state = self._model.state
+        optional = (plan.statistics, plan.update.stat_scales is None, not plan.noise_scale)
+        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, *optional)
+        if settings != self._settings:
+            self.release()
+            self._settings = settings
+        if inputs.shape in self._entries:
+            return self._entries[inputs.shape]
+
+        self.settle()
+        step, made = plan.end.step, self._staged_at
+        if len(self._entries) == _MOST_SHAPES:
+            self.stop(f"its views come in more than {_MOST_SHAPES} shapes")
+        elif len(made) == _MOST_SHAPES and 0 < step - made[0] < _MOST_SHAPES * _FEWEST_USES:
+            self.stop("its launches change every few steps")
+        if not self.is_on:
+            return None
+        made.append(step)
+        if not self._entries:
+            self._size_for(plan.views[0])
+        capacity = Capacity(self._size, self._status[:1])
+        staged = StagedStep(self._model, plan, inputs, capacity, self._status[1:])
+        return self._entries.setdefault(inputs.shape, _Entry(staged))
+
+    def _size_for(self, view: View) -> None:
+        if len(view.tiles) != self._tiles:
+            self._tiles, self._most_overlaps = len(view.tiles), 0
+            self._status.zero_()
+        guess = (2 * self._model.state.count + view.region.area // 4) // view.grid
+        self._size = min(round(_HEADROOM * (self._most_overlaps or guess)), _MOST_OVERLAPS)
+
+
+class _SettlingState:
+    """Stands for the splats between two steps. Most steps' strategies never touch it."""
+
+    _RESIZING = ("make_room", "reserve", "append", "remove")  # these want the steps' memory
+
+    def __init__(self, state: SplatState, queue: StepQueue) -> None:
+        vars(self).update(_state=state, _queue=queue)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._RESIZING:
+            self._queue.release()
+        elif name not in ("count", "total"):
+            self._queue.settle()
+        return getattr(self._state, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._queue.release()
+        setattr(self._state, name, value)
