@@ -1,9 +1,11 @@
 """Where splatlab keeps its files, and how it writes them."""
 
 import hashlib
+import itertools
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ import platformdirs
 
 from splatlab.errors import SplatlabError, require
 
-_ANY_CONTENT = "*"  # in place of a fingerprint
+_ANY_CONTENT = "*"  # in place of a checksum
 
 
 def resource_dir(name: str) -> Path:
@@ -27,6 +29,13 @@ def cache_dir(name: str) -> Path:
     folder = Path(os.environ.get("SPLATLAB_CACHE") or platformdirs.user_cache_dir("splatlab"), name)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def numbered_paths(path: Path) -> Iterator[Path]:
+    """`a.log`, then `a-2.log`, `a-3.log` and so on, among which to find a free name."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
 
 
 @contextmanager
@@ -72,26 +81,27 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
 class Outputs:
     """The files that splatlab wrote under `folder`, so that it replaces or removes no others.
 
-    A hidden file there lists them with a fingerprint, so one that the user has since edited is the
+    A hidden file there lists them with a checksum, so one that the user has since edited is the
     user's. For a file that is not listed, such as an earlier release's, `recognize` decides.
     """
 
     def __init__(self, folder: Path, recognize: Callable[[Path], bool] = lambda _: False) -> None:
         self.folder, self._recognize = folder, recognize
         self.listing = folder / ".splatlab-files"
-        self._fingerprints: dict[str, str] = {}
+        self._checksums: dict[str, str] = {}
         with suppress(OSError, ValueError):
-            self._fingerprints = dict(json.loads(self.listing.read_bytes()))
+            self._checksums = dict(json.loads(self.listing.read_bytes()))
 
     def __contains__(self, path: Path) -> bool:
         if path.is_symlink() or not path.is_file():
             return False
         if not self.lists(path):
             return self._recognize(path)
-        return self._fingerprints[self._key(path)] in (_ANY_CONTENT, fingerprint(path))
+        listed = self._checksums[self._key(path)]
+        return listed == _ANY_CONTENT or listed == _checksum(path)
 
     def lists(self, path: Path) -> bool:
-        return self._key(path) in self._fingerprints
+        return self._key(path) in self._checksums
 
     def check(self, paths: Iterable[Path], remedy: str) -> None:
         """Raise if writing `paths` would replace a file of the user's."""
@@ -111,7 +121,7 @@ class Outputs:
             self.record(paths)
 
     def record(self, paths: Iterable[Path]) -> None:
-        self._update({path: fingerprint(path) if path.is_file() else None for path in paths})
+        self._update({path: _checksum(path) if path.is_file() else None for path in paths})
 
     def reserve(self, paths: Iterable[Path]) -> None:
         """Until `record`, whatever appears at `paths` is splatlab's, even if it is then killed."""
@@ -129,14 +139,23 @@ class Outputs:
                 path.rmdir()
 
     def _update(self, changes: dict[Path, str | None]) -> None:
-        before = Outputs(self.folder)._fingerprints  # another command may have added some
+        before = Outputs(self.folder)._checksums  # another command may have added some
         merged = before | {self._key(path): value for path, value in changes.items()}
-        self._fingerprints = {key: value for key, value in merged.items() if value}
-        if self._fingerprints != before:
-            write_json(self.listing, self._fingerprints)
+        self._checksums = {key: value for key, value in merged.items() if value}
+        if self._checksums != before:
+            write_json(self.listing, self._checksums)
 
     def _key(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
+
+
+def _checksum(path: Path) -> str:
+    """Of the whole file, since editing a PLY's values keeps its size and may keep its start."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return f"{path.stat().st_size}-{crc:08x}"
 
 
 def fingerprint(path: Path, sampled_bytes: int = 2**20) -> str:

@@ -1,6 +1,5 @@
 """The folder that holds a run, and the rules that keep one run from destroying another."""
 
-import itertools
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -12,14 +11,30 @@ from filelock import FileLock, Timeout
 
 from splatlab.data.messages import listing
 from splatlab.errors import SplatlabError, require
-from splatlab.files import Outputs, writing
+from splatlab.files import Outputs, numbered_paths, writing
 
 SWEEP_FILE = "multirun.yaml"  # as Hydra names it
 _MOVE_AWAY = "Move it away, or choose another out=."
+_PARTIAL = f".partial-{'[0-9a-f]' * 8}-*"  # as `files.replacing` names them
 _OLD_EXPORTS = [
     *(f"splats.{kind}{tail}" for kind in ("ply", "splat", "spz") for tail in ("", ".offset.json")),
     *(f"sparse/0/{name}.bin" for name in ("cameras", "images", "points3D")),
 ]
+
+
+def is_our_config(path: Path) -> bool:
+    try:
+        keys = {line.partition(b":")[0] for line in path.read_bytes().splitlines()}
+    except OSError:
+        return False
+    return {b"recipe", b"tiling", b"strategy"} <= keys
+
+
+def remove_report(folder: Path) -> None:
+    """What `splatlab report` wrote there, once its scores are no longer the folder's."""
+    outputs = Outputs(folder)
+    for path in (*folder.glob("report.*"), folder / "report-images"):
+        outputs.remove(path)
 
 
 @dataclass(frozen=True)
@@ -33,16 +48,15 @@ class RunFolder:
     @classmethod
     def create_dated(cls) -> "RunFolder":
         """A new folder under `outputs`, also where several runs start in one second."""
-        stem = time.strftime("outputs/%Y-%m-%d/%H-%M-%S")
-        for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))):
-            with writing(Path(name)):
-                Path(name).parent.mkdir(parents=True, exist_ok=True)
+        for path in numbered_paths(Path(time.strftime("outputs/%Y-%m-%d/%H-%M-%S"))):
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    Path(name).mkdir()
+                    path.mkdir()
                     break
                 except FileExistsError:
                     continue
-        return cls.at(name)
+        return cls.at(path)
 
     @property
     def config(self) -> Path:
@@ -154,8 +168,8 @@ class RunFolder:
                 self.clear()
             outputs.reserve([self.config])
             folders = (self.path, self.checkpoint.parent, self.seams)
-            partial = [path for folder in folders for path in folder.glob(".partial-*")]
-            for path in (*partial, *self.renders.rglob(".partial-*")):  # of a killed process
+            partial = [path for folder in folders for path in folder.glob(_PARTIAL)]
+            for path in (*partial, *self.renders.rglob(_PARTIAL)):  # of a killed process
                 path.unlink(missing_ok=True)
 
     @contextmanager
@@ -166,14 +180,15 @@ class RunFolder:
             yield
 
     def clear(self) -> None:
-        """Remove the run and its exports, and leave every file that splatlab did not write."""
+        """Remove the run, its exports, videos and report, but no file of the user's."""
         with writing(self.path):
             self.mark_unfinished()
             outputs = self._outputs()
-            results = (self.splats, self.splats_offset, self.trace)
+            results = (self.splats, self.splats_offset, self.trace, *self.path.glob("*.mp4"))
             for path in (*results, self.renders, self.seams, self.exports):
                 outputs.remove(path)
-            events = self.tensorboard.glob("events.out.tfevents.*")
+            remove_report(self.path)
+            events = self.tensorboard.glob("events.out.tfevents.*") if self.has_run_config() else ()
             for path in (*events, self.checkpoint, self.history, self.provenance, self.config):
                 path.unlink(missing_ok=True)
 
@@ -184,11 +199,7 @@ class RunFolder:
 
     def has_run_config(self) -> bool:
         """It is the first file that a run writes, and the last that `clear` removes."""
-        try:
-            keys = {line.partition(b":")[0] for line in self.config.read_bytes().splitlines()}
-        except OSError:
-            return False
-        return {b"recipe", b"tiling", b"strategy"} <= keys
+        return is_our_config(self.config)
 
     def _outputs(self, results: Sequence[Path] = ()) -> Outputs:
         """Release 0.1.0 kept no list of its files. In its runs, they are known by their names."""

@@ -36,6 +36,13 @@ def test_only_what_splatlab_wrote_is_removed(tmp_path):
     assert sorted(path.name for path in (tmp_path / "renders").rglob("*")) == ["b.png", "right"]
 
 
+def test_an_edit_at_the_end_of_a_large_file_makes_it_the_users(tmp_path):
+    write(tmp_path, "splats.ply", bytes(5 * 2**20) + b"a")
+    (path := tmp_path / "splats.ply").write_bytes(bytes(5 * 2**20) + b"b")
+    Outputs(tmp_path).remove(path)
+    assert path.exists()
+
+
 def test_the_longest_file_name_can_be_written(tmp_path):
     write_file(path := tmp_path / ("é" * 125 + "a.png"), "text")
     assert list(tmp_path.iterdir()) == [path]

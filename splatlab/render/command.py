@@ -17,7 +17,7 @@ from splatlab.data.cache import GIB
 from splatlab.data.finder import stem
 from splatlab.data.messages import counted, listing
 from splatlab.errors import SplatlabError, require
-from splatlab.files import replacing, writing
+from splatlab.files import Outputs, replacing, writing
 from splatlab.geometry.camera import Camera
 from splatlab.render import video
 from splatlab.render.depth import DepthScale
@@ -60,6 +60,8 @@ def render(path: str | Path, options: RenderOptions, overrides: Sequence[str] = 
             step = f" of step {run.checkpoint.steps_done}" if run else ""
             log.info("%-8s %s%s", "model", subject.label, step)
             _render_to(out, subject, options)
+            if run and options.out is None:  # so that it does not outlast the run
+                Outputs(out.parent).record([out])
         except torch.OutOfMemoryError as error:
             raise SplatlabError(
                 "Out of GPU memory for the model itself. Free the GPU, raise "

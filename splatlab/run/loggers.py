@@ -59,7 +59,9 @@ def open_loggers(config: RunConfig, folder: RunFolder, first_step: int) -> Itera
     if config.logger.backend is LoggerBackend.wandb:
         yield WandbLogger(config, folder)
     elif config.logger.backend is LoggerBackend.tensorboard:
-        yield TensorBoardLogger(folder, first_step)
+        board = TensorBoardLogger(folder, first_step)
+        if board.opens():
+            yield board
 
 
 class CsvLogger(RunLogger):
@@ -100,6 +102,12 @@ class TensorBoardLogger(RunLogger, loggers.TensorBoardLogger):
         purge_step = first_step + 1 if first_step else 0
         name = folder.tensorboard.name
         super().__init__(folder.path, name, "", default_hp_metric=False, purge_step=purge_step)
+
+    def opens(self) -> bool:
+        """Lightning would open its file unguarded."""
+        with self._guarded("TensorBoard"):
+            self.experiment.flush()
+        return not self._has_failed
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with self._guarded("TensorBoard"):

@@ -23,7 +23,7 @@ from splatlab.config.convert import from_plain
 from splatlab.config.saved import resumed_settings
 from splatlab.config.schema import Accelerator, RunConfig
 from splatlab.errors import REQUEUE, SplatlabError, Stopped, require
-from splatlab.files import write_file
+from splatlab.files import Outputs, numbered_paths, write_file
 from splatlab.run.console import console_logging
 from splatlab.run_folder import RunFolder
 from splatlab.sweep.gpu_slots import claim_gpu
@@ -93,7 +93,7 @@ def _run(config: RunConfig, folder: RunFolder) -> float | None:
 
     folder.check_free(may_hold_run=True)  # or we would write over the record of a running job
     record.write(folder.path, "running")
-    (folder.path / "error.log").unlink(missing_ok=True)
+    _remove_traceback(folder, record)
     try:
         if on_gpu:
             from splatlab.sweep.warm_up import warm_up  # imports Lightning
@@ -111,8 +111,7 @@ def _run(config: RunConfig, folder: RunFolder) -> float | None:
         _cuda_has_faulted |= bool(re.search("CUDA.error", trace, re.IGNORECASE))
         if not isinstance(error, SplatlabError):
             summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-            reason = f"{summary} (see error.log)"
-            write_file(folder.path / "error.log", trace)
+            reason = f"{summary} (see {_write_traceback(folder, trace).name})"
         record.write(folder.path, "failed", reason)
         log.warning("Job %s failed: %s", folder.path.name, reason)
         raise SplatlabError(reason) from None  # a plain one pickles, and holds no tensors
@@ -122,6 +121,21 @@ def _run(config: RunConfig, folder: RunFolder) -> float | None:
     # Slurm sends SIGTERM both to cancel and to pre-empt, and only a job that lives to get the
     # signal after it is requeued. So go on from the checkpoint until that comes, or SIGKILL.
     return _run(config, folder)
+
+
+def _write_traceback(folder: RunFolder, trace: str) -> Path:
+    paths = numbered_paths(folder.path / "error.log")
+    path = next(path for path in paths if not os.path.lexists(path))
+    write_file(path, trace)
+    Outputs(folder.path).record([path])
+    return path
+
+
+def _remove_traceback(folder: RunFolder, last_try: JobRecord) -> None:
+    """Release 0.1.0 kept no list of its files, but the reason for a failure names this one."""
+    outputs = Outputs(folder.path, lambda path: last_try.reason.endswith(f"(see {path.name})"))
+    for path in folder.path.glob("error*.log"):
+        outputs.remove(path)
 
 
 def _run_in_new_process(config: RunConfig, folder: RunFolder) -> float | None:

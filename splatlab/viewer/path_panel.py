@@ -1,6 +1,5 @@
 """One tab's key frames, and saving the path through them for `splatlab render`."""
 
-import itertools
 import os
 import shlex
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 
 from splatlab.data.messages import counted
 from splatlab.errors import SplatlabError
-from splatlab.files import write_json
+from splatlab.files import numbered_paths, write_json
 from splatlab.geometry.bearings import Bearings
 from splatlab.geometry.camera import Camera
 from splatlab.render import paths
@@ -111,5 +110,5 @@ class PathPanel:
         splats = self._source.splats
         run_folder = splats.run.folder if splats.run else None
         folder = run_folder.path if run_folder else splats.path.expanduser().parent
-        files = (folder / f"camera_path{f'-{n}' * (n > 1)}.json" for n in itertools.count(1))
+        files = numbered_paths(folder / "camera_path.json")
         return next(file for file in files if not os.path.lexists(file))

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -177,3 +178,15 @@ def test_mistakes_are_named(trained, arguments, message, tmp_path, monkeypatch, 
     assert render(trained, *arguments.split()) == 1
     assert message in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_new_run_in_the_folder_removes_the_old_runs_videos(scene, trained, tmp_path):
+    pytest.importorskip("av")
+    folder = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("*.mp4"))
+    assert render(folder, "--frames", 2) == 0
+    assert render(folder, "--frames", 2, "--out", folder / "named.mp4") == 0
+    (folder / "capture.mp4").write_text("mine")
+    assert render(folder, "--frames", 2, "--cameras", "capture") == 1
+    assert (folder / "orbit.mp4").exists()
+    run(scene, folder, "overwrite=true")
+    assert sorted(file.name for file in folder.glob("*.mp4")) == ["capture.mp4", "named.mp4"]

@@ -14,11 +14,13 @@ import splatlab
 from splatlab.cli import main
 from splatlab.config.loader import Composer
 from splatlab.errors import SplatlabError, Stopped
+from splatlab.run_folder import RunFolder
 from splatlab.splats.strategies.default import DefaultStrategy
 from tests.data import captures
 from tests.run.runs import (
     QUICK,
     arguments,
+    assert_same_model,
     exit_code,
     metrics_of,
     resume,
@@ -53,6 +55,7 @@ def swapped(a, b):
     [
         ({"cameras": ["1 PINHOLE 48 32 100 104 23 17"]}, "b.png, c.png"),
         ({"cameras": ["1 OPENCV 48 32 50 52 23 17 0.1 0 0 0"]}, "b.png, c.png"),
+        ({"cameras": ["1 FISHEYE 48 32 50 52 23 17"]}, "b.png, c.png"),
         ({"poses": swapped(1, 2)}, "b.png.* c.png has changed"),
     ],
 )
@@ -69,8 +72,9 @@ def test_changed_photos_are_named(finished, tmp_path, caplog):
     assert main(["eval", str(finished), f"data.path={other}"]) == 0
     assert "have changed" not in caplog.text
     captures.save(other / "images/a.png", captures.noise(9))
+    captures.save(other / "images/b.png", captures.noise(9, (96, 64)))
     assert main(["eval", str(finished), f"data.path={other}"]) == 0
-    assert "The files of a.png have changed" in caplog.text
+    assert "The files of a.png, b.png have changed" in caplog.text
 
 
 def killed_while_extending(folder):
@@ -92,6 +96,15 @@ def test_overwrite_removes_the_old_results_and_nothing_else(scene, finished):
     assert all(file.read_text() == "mine" for file in mine)
     old = ("export/splats.spz", "renders/a.png", "splats.ply", "metrics.json")
     assert not any((finished / name).exists() for name in old)
+
+
+def test_a_new_run_spares_what_only_looks_like_a_runs(tmp_path):
+    mine = [tmp_path / ".partial-notes", tmp_path / "tensorboard/events.out.tfevents.1"]
+    for file in mine:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    RunFolder(tmp_path).prepare([], keep_run=False)
+    assert all(file.exists() for file in mine)
 
 
 def test_overwrite_writes_through_a_linked_folder(scene, finished, tmp_path):
@@ -124,6 +137,12 @@ def test_a_folder_name_need_not_be_utf8(finished):
     assert splatlab.load(moved).gaussians.rows == 12
     assert resume(moved, "trainer.max_steps=5")["steps"] == 5
     assert resume(moved, "trainer.max_steps=6")["steps"] == 6
+
+
+def test_a_run_goes_on_where_tensorboard_cannot_write(scene, tmp_path, caplog):
+    (tmp_path / "tensorboard").touch()
+    assert run(scene, tmp_path, "logger=tensorboard", "trainer.max_steps=1")["steps"] == 1
+    assert "TensorBoard failed" in caplog.text
 
 
 def test_a_held_out_photo_may_have_the_longest_name(tmp_path):
@@ -161,8 +180,10 @@ def test_running_out_of_memory_outside_the_tiles_saves(scene, tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(SplatlabError, match="Out of GPU memory"):
         patch.setattr(DefaultStrategy, "after_step", densify)
         run(scene, tmp_path, "strategy=default")
-    assert saved(tmp_path)["model"]["steps_done"] == 2
+    assert saved(tmp_path)["model"]["steps_done"] == 3
     assert resume(tmp_path)["steps"] == 4
+    run(scene, tmp_path / "whole", "strategy=default")
+    assert_same_model(tmp_path, tmp_path / "whole")  # no update was taken twice
 
 
 def test_a_run_opens_without_its_own_classes(scene, tmp_path, monkeypatch):

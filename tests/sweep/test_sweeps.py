@@ -22,7 +22,13 @@ from tests.run.test_nerf import TINY
 from tests.sweep.launched import first_steps
 
 # Those that a CPU runs, and those that it skips.
-JOBS = {"tiling": (7, 0), "bilagrid": (3, 2), "pose": (6, 2), "kernels": (1, 4), "strategy": (3, 0)}
+JOBS = {
+    "tiling": (7, 0),
+    "bilagrid": (3, 2),
+    "pose": (6, 2),
+    "kernels": (1, 10),
+    "strategy": (3, 0),
+}
 
 
 @pytest.fixture
@@ -189,6 +195,7 @@ def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, caps
 
     assert main([*shared, "seed=3,0,1,2"]) == 0
     assert "4 of 4 runs finished" in capsys.readouterr().out
+    assert not (sweep / "1/error.log").exists()
     assert [first_steps(sweep / job) for job in "0123"] == [[0, 3], [0, 2], [0], [0]]
     run(scene, tmp_path / "unbroken", "seed=1")
     assert_same_model(sweep / "0", tmp_path / "unbroken")
@@ -199,6 +206,18 @@ def test_a_second_try_skips_resumes_and_grows(scene, tmp_path, monkeypatch, caps
     assert main([*shared, "seed=0", "overwrite=true"]) == 0
     assert [(config.out, config.resume) for config in redone] == [(str(sweep / "2"), None)]
     assert [(sweep / job / "metrics.json").exists() for job in "0123"] == [True, True, False, True]
+
+
+def test_a_users_error_log_outlasts_failures(scene, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sweep_job, "train", lambda config: 1 / 0)
+    command = ["train", "-m", *arguments(scene, tmp_path, "seed=0")]
+    assert main(command) == 1
+    (tmp_path / "0/error.log").write_text("my notes")
+    assert main(command) == main(command) == 1
+    assert "(see error-2.log)" in capsys.readouterr().out
+    assert sorted(file.name for file in tmp_path.glob("0/*.log")) == ["error-2.log", "error.log"]
+    assert "ZeroDivisionError" in (tmp_path / "0/error-2.log").read_text()
+    assert (tmp_path / "0/error.log").read_text() == "my notes"
 
 
 def test_a_warm_up_takes_steps_once_and_leaves_nothing(scene, tmp_path, monkeypatch):
