@@ -23,13 +23,15 @@ model:
   exposure: true
   vignetting: true
   background_noise: 0.5
-  max_angular_size: 0.3
+  clearance: 0.5
+  max_angular_size: 0.45
   ssim_weight: 0.28
   sh_degree_every: 480
   lr:
     means: 1.2e-4
     means_per_size: 100
     means_final_fraction: 0.1
+    means_final_pixels: 0.015
     log_scales: 0.015
     quats: 2.5e-3
     logit_opacities: 0.05
@@ -38,6 +40,7 @@ model:
     cooldown: 0.2
   grids:  # only what exposure and vignetting leave
     lr: 2.0e-4
+    tv_weight: 200
   poses:
     image_lr: 7.0e-4
     final_lr_fraction: 0.05
@@ -56,6 +59,8 @@ per_strategy:
     refine_start: 320
     refine_every: 100
     init_scale: 1.1
+    opacity_regularizer: 0.01
+    regularized_photos: 30
   DefaultStrategy:
     absgrad: true
     grow_gradient: 2.0e-4

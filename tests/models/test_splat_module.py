@@ -47,6 +47,35 @@ def test_the_training_pixels_lower_the_cap(cap, expected):
     assert model.strategy.max_gaussians == model.state.capacity == expected
 
 
+@pytest.mark.parametrize(("photos", "weight"), [(2, 0), (4, 0.0075), (5, 0.01), (30, 0.01)])
+def test_more_photos_weaken_the_opacity_regularizer(photos, weight):
+    model = build(
+        "strategy.opacity_regularizer=0.01", f"strategy.regularized_photos={photos}"
+    ).model
+    assert model.strategy.opacity_regularizer == pytest.approx(weight)
+
+
+@pytest.mark.parametrize(("views", "fades"), [(6, True), (72, False)])
+def test_a_large_capture_keeps_the_splats_that_wait_for_their_photos(views, fades):
+    seeds = ["model.seeds.stereo=false", "model.seeds.backdrop=false"]
+    module = build("recipe=fast", f"data.demo.views={views}", "data.demo.size=16", *seeds)
+    params = module.model.state.params
+    forward = sum(photo.camera.cam_to_world[:3, 2] for photo in module.model.scene.photos)
+    params.means[0] = -100 * torch.from_numpy(forward)  # overhead, where no camera looks
+    before = float(params.logit_opacities[0])
+    take_steps(module, 3)
+    assert (float(params.logit_opacities[0]) < before) == fades
+
+
+def test_the_last_rate_of_positions_follows_the_size_of_a_pixel():
+    def final_fraction(pixels, downscale):
+        limit = f"model.lr.means_final_pixels={pixels}"
+        return build(limit, f"data.downscale={downscale}").model.config.lr.means_final_fraction
+
+    assert final_fraction(1e-4, 2) == pytest.approx(2 * final_fraction(1e-4, 1), rel=0.01)
+    assert final_fraction(1, 1) == compose(SMALL).model.lr.means_final_fraction
+
+
 def test_views_are_kept_only_while_they_are_current_and_ram_has_room():
     coarse = ["data.coarse.start=0.5", "trainer.max_steps=80"]
     kept, fresh = (build(*coarse, f"data.cache_gib={gib}").data for gib in (1, 5e-5))
@@ -118,7 +147,8 @@ def test_a_fused_run_follows_its_stock_reference(kernel_device, strategy):
     assert fused.model.state.count == stock.model.state.count > 300
 
 
-def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch):
+@pytest.mark.parametrize("options", [[], ["+fusion=lazy"]], ids=["plain", "compact"])
+def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch, options):
     """If this fails after a change to a kernel's macros, follow it in `expected_kernels`."""
     resolve, launch, launched = KernelConfig.resolve, Kernel.__call__, set()
 
@@ -128,7 +158,7 @@ def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch):
 
     monkeypatch.setattr(KernelConfig, "resolve", lambda self, *_: resolve(self, on_gpu=True))
     monkeypatch.setattr(Kernel, "__call__", noted)
-    config = compose([*SMALL, "recipe=fast"])
+    config = compose([*SMALL, "recipe=fast", *options])
     with emulated():
         module = SplatModule.from_config(config, CPU)
         take_steps(module, 1)
