@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from splatlab.config.convert import escaped, explained, from_hydra
+from splatlab.config.convert import RUN_FOLDER, escaped, explained, flattened, from_hydra, to_plain
 from splatlab.config.overrides import parse, task_overrides
 from splatlab.config.saved import check_compatible
 from splatlab.config.schema import Equal, ModelKind, RunConfig
@@ -25,7 +25,8 @@ def single_run(config: DictConfig, remedy: str = "add -m") -> RunConfig:
         is_sweep = override.key_or_group == "sweeps" or override.is_sweep_override()
         require(not is_sweep, f"{override.input_line} asks for several runs: {remedy}.")
     with resolving(config):
-        if hydra.run.dir != ".":  # another name for `out`
+        has_hydras_files = hydra.output_subdir is not None or "handlers" in hydra.job_logging
+        if hydra.run.dir != "." or (config.out and has_hydras_files):  # another name for `out`
             out = config.out or hydra.run.dir
             config.out, hydra.run.dir = escaped(out), escaped(str(Path(out).expanduser()))
         run = checked(config)
@@ -36,6 +37,12 @@ def single_run(config: DictConfig, remedy: str = "add -m") -> RunConfig:
 def checked(config: DictConfig) -> RunConfig:
     """With interpolations resolved and values in range. What that settles changes `config` too."""
     run = from_hydra(config)
+    for key, value in flattened(to_plain(run)):
+        require(
+            RUN_FOLDER not in str(value) or key.startswith("callbacks."),
+            f"{key} cannot use ${{hydra:runtime.output_dir}}. That is the run's folder, which "
+            "`out` names and only callbacks are told.",
+        )
     config.model.packed = run.model.packed
     if run.resume:
         check_compatible(run)

@@ -22,7 +22,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 
 from splatlab.config.checks import single_run
-from splatlab.config.convert import Plain, explained
+from splatlab.config.convert import RUN_FOLDER, Plain, explained
 from splatlab.config.layers import layered
 from splatlab.config.overrides import parse, with_text_quoted
 from splatlab.config.saved import repeated_settings, resumed_settings
@@ -33,6 +33,7 @@ from splatlab.files import resource_dir
 log = logging.getLogger(__name__)
 
 PRIMARY = "config"
+CHDIR_CALLBACK = "splatlab.training.working_directory.WorkInRunFolder"
 _PLAIN_KEYS = ("out", "seed", "overwrite", "resume", "repeat")
 
 
@@ -79,9 +80,10 @@ class Composer:
             names_strategy = any(re.match(r"\+*strategy(=[^{]|.*_target_)", line) for line in lines)
             config, notes = layered(files, values, saved, names_strategy)
         _record(overrides, config.hydra)
+        config.hydra.runtime.output_dir = RUN_FOLDER
         if config.hydra.job.chdir:
             config.hydra.job.chdir = False
-            notes.append("hydra.job.chdir is ignored: a run writes to `out` from where it started.")
+            config.callbacks.chdir = {"_target_": CHDIR_CALLBACK}
         for note in set(notes) - self._said:
             log.warning("%s", note)
         self._said.update(notes)

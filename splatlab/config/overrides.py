@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import re
 import shlex
 from collections.abc import Sequence
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 _TEXT_KEYS = {key for key, field in all_settings(RunConfig) if field.type in (str, str | None)}
 _TEXT_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag)\((.*)\)")
+_CHOICE = re.compile(
+    r"(?P<name>choice|sort|shuffle)\((?:sweep=)?(?!list=|\[[^]]*\][,)])(?P<items>.*?)"
+    r"(?:,\s*reverse\s*=\s*(?i:(?P<reverse>true)|false))?\)"
+)
 # One value of a list with commas. Those within quotes or `${...}` separate nothing.
 _ITEM = re.compile(r"""\s*"[^"]*"(?=,|$)|\s*'[^']*'(?=,|$)|(?:\$\{[^}]*\}|[^,])+""")
 
@@ -51,8 +56,10 @@ def with_text_quoted(overrides: Sequence[str], multirun: bool = False) -> list[s
         if key.lstrip("+") in _TEXT_KEYS and equals:
             override = f"{key}={_text(value, multirun)}"
         elif equals and not value.startswith("{") and not _is_readable(override):
-            is_list = value.startswith("[") and value.endswith("]")
-            override = f"{key}={f'[{_items(value[1:-1])}]' if is_list else _text(value, multirun)}"
+            if value.startswith("[") and value.endswith("]"):
+                override = f"{key}=[{','.join(_items(value[1:-1]))}]"
+            else:
+                override = f"{key}={_text(value, multirun)}"
         result.append(override)
     return result
 
@@ -75,14 +82,34 @@ def _is_readable(override: str) -> bool:
 
 
 def _text(value: str, multirun: bool) -> str:
-    if (call := _SWEEP_FUNCTION.fullmatch(value)) and not _exists(value):
-        is_plain_choice = call[1] == "choice" and not _SWEEP_FUNCTION.fullmatch(call[2])
-        return _items(call[2]) if is_plain_choice else value  # `choice` would drop the quotes
-    return _items(value) if multirun and value else _item(value)
+    if _is_sweep_function(value):
+        return ",".join(_choices(value)) or value
+    return ",".join(_items(value)) if multirun and value else _item(value)
 
 
-def _items(values: str) -> str:
-    return ",".join(_item(item.lstrip()) for item in _ITEM.findall(values))
+def _is_sweep_function(value: str) -> bool:
+    return bool(_SWEEP_FUNCTION.fullmatch(value)) and not _exists(value)
+
+
+def _choices(value: str) -> list[str]:
+    """The quoted texts in `choice`, `sort` and `shuffle`, which in Hydra would drop the quotes.
+
+    Empty for a sweep of another kind.
+    """
+    if not _is_sweep_function(value):
+        return _items(value)
+    if not (call := _CHOICE.fullmatch(value)):
+        return []
+    choices = _choices(call["items"])
+    if call["name"] == "sort":
+        choices.sort(key=lambda text: text[1:-1], reverse=bool(call["reverse"]))
+    elif call["name"] == "shuffle":
+        random.shuffle(choices)
+    return choices
+
+
+def _items(values: str) -> list[str]:
+    return [_item(item.lstrip()) for item in _ITEM.findall(values)]
 
 
 def _item(text: str) -> str:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from splatlab.config.convert import VARIANTS, Plain, flattened, target_of, to_plain, variant_class
+from splatlab.config.loader import CHDIR_CALLBACK
 from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import ExactTiling, PerTileTiling
 from splatlab.errors import SplatlabError
@@ -20,6 +21,8 @@ def experiment(config: Plain) -> Plain:
         for parent in parents:
             node = node.get(parent, {})
         node.pop(name, None)
+    if kept.get("callbacks", {}).get("chdir") == {"_target_": CHDIR_CALLBACK}:
+        del kept["callbacks"]["chdir"]
     if path := config["data"]["path"]:
         kept["data"]["path"] = str(Path(path).expanduser().absolute())
     return kept

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning import Callback
 
 import splatlab
 from splatlab.cli import main
@@ -15,6 +16,8 @@ from splatlab.config.convert import to_yaml
 from splatlab.config.loader import compose
 from splatlab.splats.strategies.default import DefaultStrategy
 from splatlab.sweep import job as sweep_job
+from tests.data import captures
+from tests.run.runs import QUICK
 
 
 @dataclass
@@ -57,6 +60,8 @@ def printed(capsys):
         ("strategy=small", "strategy.max_per_pixel", None),
         ("recipe=quality strategy.max_gaussians=9", "strategy.max_per_pixel", None),
         ("strategy.max_gaussians=null", "strategy.max_per_pixel", 0.014),
+        ("strategy.opacity_regularizer=0.02", "strategy.regularized_photos", None),
+        ("model.lr.means_final_fraction=0.3", "model.lr.means_final_pixels", None),
         ("strategy=classless", "strategy.reset_every", 70),
         ("strategy.reset_every=70", "strategy.reset_every", 70),
         ("trainer=short", "trainer.max_steps", 7),
@@ -127,6 +132,9 @@ def test_hydras_flags_print(line, text, printed):
     ("line", "jobs"),
     [
         ("-m data.path=choice(é,B)", [("é", 0), ("B", 0)]),
+        ("-m data.path=sort(é,007,B)", [("007", 0), ("B", 0), ("é", 0)]),
+        ("-m data.path=sort(shuffle(choice(B,é)),reverse=True)", [("é", 0), ("B", 0)]),
+        ("-m data.path=sort(range(2,0,-1))", [("1", 0), ("2", 0)]),
         ("-m seed=range(1,3)", [(None, 1), (None, 2)]),
         ("hydra.mode=MULTIRUN seed=1,2", [(None, 1), (None, 2)]),
         ("-m -cd own +sweeps=seeds", [(None, 3), (None, 4)]),
@@ -137,6 +145,20 @@ def test_the_sweep_grammar(line, jobs, printed, monkeypatch):
     monkeypatch.setattr(sweep_job, "train", (started := []).append)
     printed(line)
     assert [(job.data.path, job.seed) for job in started] == jobs
+
+
+class Notes(Callback):
+    def on_train_end(self, *_):
+        Path("notes.txt").touch()
+
+
+@pytest.mark.parametrize(("line", "folder"), [("out=run", "run"), ("-m out=runs", "runs/0")])
+def test_chdir_leads_a_users_files_into_the_run(line, folder, printed, tmp_path):
+    captures.write_colmap(Path("scene"))
+    notes = f"+callbacks.notes._target_={__name__}.Notes"
+    printed(f"{line} {' '.join(QUICK)} data.path=scene {notes} hydra.job.chdir=true")
+    assert Path.cwd() == tmp_path and list(Path().rglob("notes.txt")) == [Path(folder, "notes.txt")]
+    assert Path(folder, "metrics.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,20 @@ def test_model_checkpoint_may_also_save_the_last(scene, unbroken, tmp_path):
     assert_same_model(tmp_path, unbroken)
 
 
+def test_callbacks_may_draw_the_bar_and_are_told_the_folder(scene, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kept = callback("keep", "ModelCheckpoint", ",dirpath:'${hydra:runtime.output_dir}/kept'")
+    lines = [*QUICK, f"data.path={scene}", kept, callback("bar", "TQDMProgressBar")]
+    first = splatlab.train(*lines).folder
+    splatlab.train(f"repeat={first}", "out=again")
+    assert {file.parents[1] for file in tmp_path.rglob("kept/*.ckpt")} == {
+        first,
+        tmp_path / "again",
+    }
+    with pytest.raises(SplatlabError, match="only callbacks"):
+        splatlab.compose(["out=${hydra:runtime.output_dir}/run"])
+
+
 def test_tensorboard_gets_the_curves_and_renders_once(scene, tmp_path):
     often = [*OFTEN, "logger=tensorboard"]
     with pytest.raises(Stopped):
