@@ -1,17 +1,19 @@
 """What a report says, before it takes any form."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from splatlab.data.messages import counted
+from splatlab.data.messages import counted, listing
+from splatlab.data.options import SceneOptions
 from splatlab.errors import SplatlabError
 from splatlab.report.columns import PSNRS, Metric
 from splatlab.report.runs import Run, find_runs
 from splatlab.report.statistics import Difference, Estimate, pareto_front
-from splatlab.report.variants import Variant, averaged, find_variants, grouped
+from splatlab.report.variants import Variant, averaged, find_variants, grouped, named_alike
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,12 @@ class Report:
     def of(cls, folder: Path, baseline: str | None = None) -> "Report":
         """`baseline` holds settings as a row shows them; by default it is the first finished."""
         runs, problems = find_runs(folder)
+        runs = list(_with_one_path_a_scene(runs))
         scenes = grouped(runs, lambda run: run.settings.get("data.path"))
         paths = [scene[0].settings.get("data.path") or "demo" for scene in scenes]
         names = [PurePath(path).name for path in paths]
         titles = names if len(set(names)) == len(names) else paths
-        variants = [find_variants(scene) for scene in scenes]
+        variants = named_alike([find_variants(scene) for scene in scenes])
         comparisons = [
             Comparison(title, own, _baseline(own, baseline))
             for title, own in zip(titles, variants, strict=True)
@@ -151,6 +154,15 @@ class Report:
         return " ".join(filter(None, sentences))
 
 
+def _with_one_path_a_scene(runs: Sequence[Run]) -> Iterator[Run]:
+    """A scene may have been named through a link, or with `..`."""
+    first: dict[str, str] = {}
+    for run in runs:
+        if path := run.settings.get("data.path"):
+            path = first.setdefault(os.path.realpath(path), path)
+        yield replace(run, settings=run.settings | {"data.path": path}) if path else run
+
+
 def _baseline(variants: Sequence[Variant], wanted: str | None) -> Variant | None:
     terms = set((wanted or "").split())
     return next((v for v in variants if v.seeds and terms <= set(v.label.split())), None)
@@ -187,9 +199,23 @@ def _unlike_scores(comparisons: Sequence[Comparison]) -> Iterator[str]:
                 f"The runs of {title} differ in their held-out photos, or in those photos' size, "
                 "masks or background: their scores do not compare."
             )
+        for alike in grouped(runs, _scene_settings):
+            dated = [run for run in alike if "scene_digest" in run.metrics]
+            if len(versions := grouped(dated, lambda run: run.metrics["scene_digest"])) > 1:
+                names = [listing([run.folder.path.name for run in each]) for each in versions]
+                yield (
+                    f"The photos or cameras of {title} changed between its runs "
+                    f"({' against '.join(names)}): their scores do not compare."
+                )
         for run in runs:
             for departure in run.metrics.get("protocol_departures", ()):
                 yield f"Unlike the scores of {title}, the {run.protocol} protocol {departure}."
+
+
+def _scene_settings(run: Run) -> str:
+    """Those that choose among a scene's files."""
+    keys = ("trainer.protocol", *(f"data.{field.name}" for field in fields(SceneOptions)))
+    return str([run.settings.get(key) for key in keys])
 
 
 def _protocols(runs: Sequence[Run]) -> list[str]:

@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from splatlab.report.runs import Run
@@ -79,6 +79,23 @@ def _trained(runs: Sequence[Run]) -> list[Variant]:
     ]
 
 
+def named_alike(scenes: Sequence[Sequence[Variant]]) -> list[list[Variant]]:
+    """Where it takes more settings to tell a variant apart in one scene, all scenes name those."""
+    trained = [variant for scene in scenes for variant in scene if _FILE not in variant.settings]
+
+    def fullest_name(variant: Variant, scene: Sequence[Variant]) -> dict[str, str]:
+        longer = (
+            other.settings
+            for other in trained
+            if other.settings.items() > variant.settings.items()
+            and all(other.settings != neighbour.settings for neighbour in scene)
+            and _alike(variant.runs[0], other.runs[0], but=("seed", "data.path"))
+        )
+        return max(longer, key=len, default=variant.settings)
+
+    return [[replace(v, settings=fullest_name(v, scene)) for v in scene] for scene in scenes]
+
+
 def averaged(scenes: Sequence[Sequence[Variant]]) -> list[Variant]:
     """The variants that all scenes have, with each seed's mean over the scenes."""
     result = []
@@ -102,12 +119,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _alike(a: Run, b: Run) -> bool:
+def _alike(a: Run, b: Run, but: Iterable[str] = ("seed",)) -> bool:
     """A key that only one has is idle, or from a later release, unless it is a further loss's."""
     first, second = a.settings, b.settings
     if any(key.startswith("model.losses.") for key in first.keys() ^ second.keys()):
         return False
-    return all(first[key] == second[key] for key in first.keys() & second.keys() - {"seed"})
+    return all(first[key] == second[key] for key in first.keys() & second.keys() - {*but})
 
 
 def _differing(each: Sequence[Mapping[str, Any]], absence_counts: bool) -> list[dict[str, str]]:

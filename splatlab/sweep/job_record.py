@@ -51,10 +51,14 @@ class JobRecord:
 
     @property
     def command(self) -> str:
-        """What was typed, and the scene to which that led."""
+        """What was typed, and the scene and recipe to which that led.
+
+        Format 1 lists an automatic recipe among the overrides, as if it had been typed.
+        """
         incidental = tuple(f"{key}." for key in marked(RunConfig, INCIDENTAL))
         typed = {k: v for k, v in self.overrides.items() if not f"{k}.".startswith(incidental)}
-        return json.dumps(typed | {"data.path": self.experiment["data"]["path"]}, sort_keys=True)
+        led_to = {"data.path": self.experiment["data"]["path"], "recipe": self.experiment["recipe"]}
+        return json.dumps(typed | led_to, sort_keys=True)
 
 
 class JobFolders:

@@ -18,11 +18,12 @@ from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError, require
 from splatlab.files import write_file
 from splatlab.run.start import keep_out_of_scene
-from splatlab.run_folder import SWEEP_FILE, RunFolder
+from splatlab.run_folder import SWEEP_FILE, RunFolder, is_our_config, remove_report
 from splatlab.sweep.gpu_slots import visible_gpus
 from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job import Task
 from splatlab.sweep.job_record import FORMAT, NAME, JobFolders, JobRecord
+from splatlab.sweep.outdated import warn_of_outdated_jobs
 from splatlab.sweep.plan import Job, grid_jobs
 from splatlab.sweep.suite import with_scenes_listed
 
@@ -57,15 +58,16 @@ def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
         gpus = _gpus_to_share(shared.hydra.launcher)
         _check_one_task(shared.hydra.launcher)
     warn_of_idle_settings([(job.overrides, job.config) for job in jobs])
-    if sweep.is_relative_to(Path("multirun").absolute()):  # Hydra's default
-        for scene in {job.config.data.path for job in jobs} or {shared.data.path}:
-            keep_out_of_scene(scene)
+    is_default = sweep.is_relative_to(Path("multirun").absolute())  # Hydra's
+    for scene in {job.config.data.path for job in jobs} or {shared.data.path}:
+        keep_out_of_scene(scene, None if is_default else sweep)
 
     folders = JobFolders(sweep)
     with folders.locked():
         todo = _place(jobs, folders, shared.hydra)
         if combinations is None and shared.overwrite:
             _reset_trials(folders, swept)
+    warn_of_outdated_jobs(folders.records)
     app.notify("on_multirun_start")
     task = Task(folders, {path: job.config for path, job in todo}, swept, gpus)
     try:
@@ -106,6 +108,10 @@ def _settle_folder(shared: DictConfig, named: Collection[str]) -> Path:
         sweep = Path(shared.out or shared.hydra.sweep.dir).expanduser().absolute()
     holds_run = RunFolder(sweep).has_run_config()
     require(not holds_run, f"{sweep} holds a single run. Give the sweep another out=.")
+    require(
+        not (sweep / SWEEP_FILE).exists() or is_our_config(sweep / SWEEP_FILE),
+        f"{sweep} holds another program's {SWEEP_FILE}. Give the sweep another out=.",
+    )
     shared.hydra.sweep.dir = escaped(str(sweep))
     shared.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(str(sweep))}")
     return sweep
@@ -132,7 +138,7 @@ def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[
         has_nothing = not run.checkpoint.exists() and not run.metrics.exists()
         if job.config.overwrite or (has_nothing and folders.records[path].format < FORMAT):
             afresh |= dict.fromkeys(earlier, (job.record, job.config))
-    _reset(afresh)
+    _reset(folders.sweep, afresh)
     for spare in afresh.keys() - placed.keys():  # it was altered, and its job has run since
         for file in (spare / NAME, RunFolder(spare).config):
             file.unlink(missing_ok=True)
@@ -147,14 +153,19 @@ def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[
 def _reset_trials(folders: JobFolders, searched: Collection[str]) -> None:
     """Those of an earlier search over the same keys."""
     trials = {at: r for at, r in folders.records.items() if r.overrides.keys() >= set(searched)}
-    _reset({at: (record, from_plain(record.experiment)) for at, record in trials.items()})
+    _reset(
+        folders.sweep,
+        {at: (record, from_plain(record.experiment)) for at, record in trials.items()},
+    )
 
 
-def _reset(jobs: Mapping[Path, tuple[JobRecord, RunConfig]]) -> None:
+def _reset(sweep: Path, jobs: Mapping[Path, tuple[JobRecord, RunConfig]]) -> None:
     """Before the first job starts, so that no old result outlasts a sweep that ends early."""
     for path, (_, config) in jobs.items():
         RunFolder(path).check_replaceable(needed=config.model.init_ply)
         RunFolder(path).check_free(may_hold_run=True)
+    if jobs:
+        remove_report(sweep)
     for path, (record, config) in jobs.items():
         run = RunFolder(path)
         if run.has_run_config():

@@ -102,6 +102,14 @@ def test_scenes_are_compared_apart_and_averaged_only_where_all_finished(tmp_path
     assert rows[-1]["trouble"] == "1 failed: no room"
 
 
+def test_a_variant_has_one_name_in_all_scenes(tmp_path):
+    jobs = [("/a", 1, 20), ("/a", 2, 21), ("/b", 1, 30)]
+    write_sweep(tmp_path, [({"data.path": at, "x": x}, {"psnr": psnr}) for at, x, psnr in jobs])
+    report = Report.of(tmp_path)
+    labels = [[variant.label for variant in each.variants] for each in report.comparisons]
+    assert labels == [["x=1", "x=2"], ["x=1"], ["x=1"]] and records(report)[-1]["psnr"] == 25
+
+
 def test_the_plots_of_a_wandb_panel_have_one_size(tmp_path):
     jobs = [({"data.path": "/a", "x": x}, {}) for x in (1, 2)] + [({"data.path": "/b", "x": 1}, {})]
     panels = _plots_by_name(Report.of(write_sweep(tmp_path, jobs))).values()
@@ -227,3 +235,11 @@ def test_without_a_list_of_files_a_report_is_known_by_its_content(tmp_path, no_p
             (tmp_path / name).unlink()
         assert main(["report", str(tmp_path)]) == exit_code
         (tmp_path / "report.md").write_text("# Notes\n")
+
+
+def test_a_scene_that_is_reached_through_a_link_is_the_same_scene(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "garden")
+    paths = [str(tmp_path / name) for name in ("garden", "link")]
+    jobs = [({"data.path": path, "seed": seed}, {}) for seed, path in enumerate(paths)]
+    (comparison,) = Report.of(write_sweep(tmp_path / "runs", jobs)).comparisons
+    assert comparison.title == "garden" and [len(v.finished) for v in comparison.variants] == [2]

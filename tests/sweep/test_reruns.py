@@ -9,8 +9,11 @@ import pytest
 
 from splatlab.cli import main
 from splatlab.errors import SplatlabError, Stopped
+from splatlab.files import Outputs
 from splatlab.sweep import job as sweep_job
 from splatlab.sweep.job_record import JobFolders, JobRecord
+from splatlab.sweep.outdated import warn_of_outdated_jobs
+from tests.data.captures import noise, save, write_colmap
 from tests.run.runs import arguments, metrics_of, resume
 from tests.sweep.launched import first_steps
 
@@ -60,9 +63,13 @@ def test_a_sweep_of_the_release_reports_and_goes_on(release, capsys):
 
 def test_no_result_outlasts_an_overwrite_that_is_stopped(release, monkeypatch):
     (release / "0/renders/mine.txt").write_text("kept")
+    (release / "report.txt").write_text("kept")
+    with Outputs(release).writing([release / "report.md"], ""):
+        (release / "report.md").write_text("old scores")
     monkeypatch.setattr(sweep_job, "train", failing(Stopped("Stopped.", signal.SIGINT)))
     assert main([*RELEASE_COMMAND.split(), "overwrite=true"]) == 130
     assert not finished(release) and not list(release.rglob("*.ckpt"))
+    assert [path.name for path in release.glob("report*")] == ["report.txt"]
 
     monkeypatch.setattr(sweep_job, "train", (started := []).append)
     assert main(RELEASE_COMMAND.split()) == 0
@@ -84,6 +91,37 @@ def test_a_job_resumed_with_other_settings_is_no_longer_that_job(scene, tmp_path
     assert [metrics_of(tmp_path / job)["steps"] for job in "01"] == [2, 1]
     assert main([*command, "overwrite=true"]) == 0
     assert finished(tmp_path) == ["0"] and metrics_of(tmp_path / "0")["steps"] == 1
+
+
+def test_a_job_of_the_release_is_found_if_its_recipe_was_automatic(release):
+    """The release recorded `recipe=fast` whether or not it was typed. Its values have changed."""
+    old = JobRecord.read(release / "0")
+    typed = {key: value for key, value in old.overrides.items() if key != "recipe"}
+    now = old.experiment | {"model": old.experiment["model"] | {"exposure": True}}
+    folders = JobFolders(release)
+    with folders.locked():
+        assert folders.find(JobRecord(typed, now)) == [release / "0"]
+        assert not folders.find(JobRecord(typed, now | {"recipe": "quality"}))
+
+
+def test_jobs_from_before_the_scene_changed_are_named(tmp_path, caplog):
+    scene = write_colmap(tmp_path / "scene")
+    command = ["train", "-m", *arguments(scene, tmp_path / "sweep", "trainer.max_steps=1")]
+    assert main([*command, "seed=0"]) == 0
+    warn_of_outdated_jobs([tmp_path / "sweep/0"])
+    assert "out of date" not in caplog.text
+    save(scene / "images/b.png", noise(9))
+    assert main([*command, "seed=1", "overwrite=true"]) == 0
+    assert "their scores are out of date: 0." in caplog.text
+    assert "changed between its runs (0 against 1)" in caplog.text
+
+
+def test_a_sweep_writes_neither_into_its_scene_nor_over_another_programs(scene, tmp_path, capsys):
+    assert main(["train", "-m", *arguments(scene, scene)]) == 1
+    assert "among the scene's own files" in capsys.readouterr().err
+    (tmp_path / "multirun.yaml").write_text("theirs: 1")
+    assert main(["train", "-m", *arguments(scene, tmp_path)]) == 1
+    assert contents(tmp_path) == {tmp_path / "multirun.yaml": b"theirs: 1"}
 
 
 def test_placing_jobs_reads_each_record_once(release, monkeypatch):

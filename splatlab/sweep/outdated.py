@@ -1,0 +1,41 @@
+"""Finished jobs whose scene has changed since they ran."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+
+from splatlab.config.convert import from_plain, read_yaml
+from splatlab.data.digest import scene_digest
+from splatlab.data.load import load_scene
+from splatlab.data.messages import listing
+from splatlab.data.options import SceneOptions
+from splatlab.errors import SplatlabError
+from splatlab.run.console import muted
+from splatlab.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_outdated_jobs(jobs: Iterable[Path]) -> None:
+    """A scene that does not load says nothing: it may only be out of reach from here."""
+    digests: dict[tuple[object, ...], str | None] = {}
+    outdated = []
+    for run in map(RunFolder, jobs):
+        with suppress(OSError, ValueError, KeyError, SplatlabError), muted():
+            then = json.loads(run.metrics.read_bytes())["scene_digest"]
+            data = from_plain(read_yaml(run.config)).data
+            key = tuple(getattr(data, field.name) for field in fields(SceneOptions))
+            if key not in digests:
+                digests[key] = None
+                digests[key] = scene_digest(load_scene(data))
+            if digests[key] not in (None, then):
+                outdated.append(run.path.name)
+    if outdated:
+        log.warning(
+            "The scene's photos or cameras have changed since these jobs finished, so their scores "
+            "are out of date: %s. Run them again with overwrite=true.",
+            listing(outdated, 20),
+        )
