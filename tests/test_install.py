@@ -44,7 +44,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_installed_command_trains_the_demo(source, tmp_path):
     copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
     copy.mkdir()

@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from splatlab.cli import _parsers, main
+from splatlab.config.convert import flattened, to_plain
 from splatlab.config.loader import compose
 from splatlab.data.demo import DemoOptions, demo_scene
 from tests.viewer import visitors
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SCENES = ["garden", "bicycle", "lego", "chair", "scene", "my scan", "ma scène (2)", "a, b"]
 
 # These replace a command's own values. A sweep keeps its kind, and shrinks to a few jobs.
@@ -136,4 +137,17 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    readme = PAGES[0].read_text()
+    assert all(f"({page.relative_to(ROOT).as_posix()})" in readme for page in PAGES[1:])
+
+
+def test_the_settings_that_it_names_exist():
+    """Naming a setting makes it public. Those of a strategy or a tiling depend on its class."""
+    choices = [["strategy=default", "tiling=per_tile"], ["strategy=guided"], ["strategy=mcmc"]]
+    keys = {key for choice in choices for key, _ in flattened(to_plain(compose(choice)))}
+    known = {key.rsplit(".", depth)[0] for key in keys for depth in range(3)}
+    known |= {"model.losses", "model.corrections"}  # empty, so without keys
+    groups = "data|model|strategy|tiling|kernels|trainer|logger|nerf"
+    text = " ".join(page.read_text() for page in PAGES)
+    named = set(re.findall(rf"`((?:{groups})(?:\.\w+)+)", text)) - {"trainer.callback_metrics"}
+    assert len(named) > 50 and not named - known
