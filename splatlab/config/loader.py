@@ -1,5 +1,6 @@
 """From overrides to a checked config. Hydra composes the files, and `layers` does the rest."""
 
+import copy
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -58,6 +59,7 @@ class Composer:
     loader: ConfigLoader  # Hydra's own
     config_name: str
     _said: set[str] = field(default_factory=set)
+    _composed: dict[tuple[object, ...], DictConfig] = field(default_factory=dict)
 
     def load(self, lines: Sequence[str], saved: Plain | None = None) -> DictConfig:
         """Typed, unresolved and with its `hydra` node. Overrides that sweep are only recorded."""
@@ -74,7 +76,7 @@ class Composer:
             name = self.config_name if saved is None else "saved"
             sweeps = "hydra.mode=MULTIRUN" in lines or any(o.is_sweep_override() for o in overrides)
             mode = RunMode.MULTIRUN if sweeps else RunMode.RUN
-            files = self.loader.load_configuration(name, choosing, mode)
+            files = self._files(name, choosing, mode)
             for key in ("resume", "repeat"):
                 require(key not in files or not files[key], f"Give {key}= on the command line.")
             names_strategy = any(re.match(r"\+*strategy(=[^{]|.*_target_)", line) for line in lines)
@@ -109,6 +111,13 @@ class Composer:
             elif not override.is_sweep_override():
                 values.append(override)
         return choosing, values
+
+    def _files(self, name: str, choosing: list[str], mode: RunMode) -> DictConfig:
+        """Hydra is slow, and a sweep asks for the same files for many jobs, and twice for each."""
+        key = (name, mode, *choosing)
+        if key not in self._composed:
+            self._composed[key] = self.loader.load_configuration(name, choosing, mode)
+        return copy.deepcopy(self._composed[key])
 
     def _is_group(self, override: Override, search_path: list[str]) -> bool:
         key = override.key_or_group

@@ -6,7 +6,7 @@ import yaml
 
 from splatlab.config.convert import from_plain, read_yaml, to_plain, to_yaml
 from splatlab.config.layers import SCENE_RECIPE
-from splatlab.config.loader import compose
+from splatlab.config.loader import compose, composing
 from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import PerTileTiling
 from splatlab.errors import SplatlabError
@@ -56,6 +56,16 @@ def test_overrides_reach_typed_objects():
     assert isinstance(config.strategy, MCMCStrategy)
     assert (config.strategy.noise_lr, config.data.grid) == (7.0, "auto")
     assert (config.kernels.preset, config.kernels.step) == (Preset.stock, Step.fused)
+
+
+def test_configs_from_the_same_files_share_nothing():
+    with composing() as composer:
+        first = composer.load(["strategy=mcmc", "seed=1", "hydra.job.chdir=true"])
+        second = composer.load(["strategy=mcmc", "data.path=scene", "hydra.job.chdir=true"])
+    assert (first.seed, first.recipe) == (1, "demo")
+    assert (second.seed, second.recipe) == (0, SCENE_RECIPE)
+    assert "chdir" in first.callbacks and "chdir" in second.callbacks
+    assert "seed=1" in first.hydra.overrides.task and "seed=1" not in second.hydra.overrides.task
 
 
 def test_reference_recipe_is_gsplats():
