@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,11 @@ os.environ.setdefault(
 def pytest_collection_modifyitems(items):
     """Long runs on the demo go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.path.name.startswith("test_demo_"))
+
+
+def pytest_collection_finish():
+    """Or the garbage collector would keep visiting all that the test modules have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -11,7 +11,9 @@ import torch
 from lightning import Callback
 
 from splatlab.cli import main
-from splatlab.config.loader import compose
+from splatlab.config.checks import single_run
+from splatlab.config.loader import composing
+from splatlab.config.overrides import with_text_quoted
 from splatlab.run.train import train
 
 QUICK = [
@@ -26,6 +28,14 @@ EVENTFUL = [
     *("model.bilagrid=true", "model.grids={width:3,height:3,levels:2,warmup_steps:2}"),
     *("model.pose_opt=true", "model.poses.lr=1e-3"),
 ]
+_COMPOSED = {}
+
+
+def composed(overrides):
+    """As `compose`, but Hydra reads each choice of files once, which halves a tiny run's time."""
+    with composing() as composer:
+        composer._composed = _COMPOSED
+        return single_run(composer.load(with_text_quoted(overrides)))
 
 
 def arguments(scene, out, *overrides):
@@ -33,11 +43,11 @@ def arguments(scene, out, *overrides):
 
 
 def run(scene, out, *overrides, **options):
-    return train(compose(arguments(scene, out, *overrides)), **options)
+    return train(composed(arguments(scene, out, *overrides)), **options)
 
 
 def resume(path, *overrides, **options):
-    return train(compose([f"resume={path}", *overrides]), **options)
+    return train(composed([f"resume={path}", *overrides]), **options)
 
 
 def saved(out):
