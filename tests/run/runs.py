@@ -32,7 +32,7 @@ _COMPOSED = {}
 
 
 def composed(overrides):
-    """As `compose`, but Hydra reads each choice of files once, which halves a tiny run's time."""
+    """As `compose`, but Hydra reads each choice of files only once for all tests."""
     with composing() as composer:
         composer._composed = _COMPOSED
         return single_run(composer.load(with_text_quoted(overrides)))
