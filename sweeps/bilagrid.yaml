@@ -3,6 +3,12 @@
 trainer:
   color_corrected_scores: true
 
+kernels:
+  launch: eager  # only some of the variants can be recorded as a graph
+
+data:
+  photos_on_gpu: false  # they would swamp the memory column
+
 hydra:
   sweeper:
     params:

@@ -1,5 +1,8 @@
 # Which densification gives more for its time and memory? For equal terms, give them one
 # strategy.max_gaussians.
+data:
+  photos_on_gpu: false  # they would swamp the memory column
+
 hydra:
   sweeper:
     params:

@@ -1,7 +1,8 @@
 # @package _global_
 # Adds binning.
+defaults:
+  - loss
+
 kernels:
-  preset: stock
-  loss: cuda
   binning: cuda
   raster: gsplat

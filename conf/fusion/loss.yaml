@@ -1,5 +1,7 @@
 # @package _global_
 # Adds L1 + SSIM.
+defaults:
+  - none
+
 kernels:
-  preset: stock
   loss: cuda

@@ -1,5 +1,7 @@
 # @package _global_
 # Adds blending.
+defaults:
+  - step
+
 kernels:
-  preset: fused
   raster: cuda

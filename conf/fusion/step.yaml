@@ -1,5 +1,8 @@
 # @package _global_
 # Adds projection, its backward pass and Adam.
+defaults:
+  - none
+
 kernels:
   preset: fused
   raster: gsplat

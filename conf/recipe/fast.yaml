@@ -8,6 +8,7 @@ trainer:
   nominal_steps: 8000
 
 data:
+  photos_on_gpu: null  # on where it applies, as are the nulls below
   coarse:
     start: 0.5
     megapixels: 0.8
@@ -15,8 +16,11 @@ data:
 
 kernels:
   prefer_cuda_raster: true
+  launch: graph
 
 model:
+  compact: null
+  lazy_sh: null
   seeds:
     stereo: true
     backdrop: true

@@ -78,10 +78,10 @@ class SplatConfig:
     half_sh_moments: bool = field(default=False, metadata=SPLATS)
     # Fused step: Adam leaves alone the splats that no view saw.
     visible_only: bool = field(default=False, metadata=SPLATS)
-    # Under 300 bytes of training state a splat, in place of about 720.
-    compact: bool = field(default=False, metadata=SPLATS)
-    # The higher SH of unseen splats skip Adam's steps, and make them up later.
-    lazy_sh: bool = field(default=False, metadata=SPLATS)
+    # Under 300 bytes of training state a splat, in place of about 720. None: where it can.
+    compact: bool | None = field(default=False, metadata=SPLATS)
+    # The higher SH of unseen splats skip Adam's steps, and make them up later. None: likewise.
+    lazy_sh: bool | None = field(default=False, metadata=SPLATS)
     init_ply: str | None = None  # start from these splats instead of the scene's points
     seeds: SeedConfig = field(default_factory=SeedConfig, metadata=SPLATS)
     # And white balance, for each photo.

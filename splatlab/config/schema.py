@@ -25,7 +25,8 @@ class DataConfig(SceneOptions):
     batch_size: int = field(default=1, metadata=SPLATS)
     memory_budget_gib: float | None = None  # of the GPU; None: all that is free
     # The training photos stay on the GPU, for as long as the budget has room for them.
-    photos_on_gpu: bool = field(default=False, metadata=SPLATS)
+    # None: with the fused step, on one GPU.
+    photos_on_gpu: bool | None = field(default=False, metadata=SPLATS)
     coarse: CoarseToFine = field(default_factory=CoarseToFine, metadata=SPLATS)
     # The scene where `path` is None.
     demo: DemoOptions = field(default_factory=DemoOptions, metadata=FIXED)

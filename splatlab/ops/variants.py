@@ -88,8 +88,8 @@ class KernelConfig:
     response: Op | None = field(default=None, metadata=SPLATS)
     hash_grid: Op | None = field(default=None, metadata=NERF)  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
-    # Our blending's backward pass sums the gradients of 8 splats at a time.
-    batched_backward: bool = field(default=False, metadata=SPLATS)
+    # Our blending's backward pass sums the gradients of 8 splats at a time. None: where it blends.
+    batched_backward: bool | None = field(default=None, metadata=SPLATS)
     # A run whose step allows nothing else is eager, and says why.
     launch: Launch = field(default=Launch.eager, metadata=SPLATS)
     # Unless eager: small tiles run side by side, as many as have this many pixels together.
@@ -118,7 +118,7 @@ class KernelConfig:
             response=self.response or op,
             launch=self.launch,
             concurrent_megapixels=self.concurrent_megapixels,
-            batched_backward=self.batched_backward,
+            batched_backward=raster is Raster.cuda and self.batched_backward is not False,
         )
 
     def resolve_nerf(self, on_gpu: bool) -> NerfKernels:

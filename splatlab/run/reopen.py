@@ -14,6 +14,7 @@ from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import SplatlabError
 from splatlab.ops.variants import KernelConfig
 from splatlab.run_folder import RunFolder, SavedRun
+from splatlab.splats import compact
 
 
 class Trained(NamedTuple):
@@ -40,4 +41,6 @@ def reopen(path: str | Path, overrides: Sequence[str] = ()) -> Trained:
     if config.model.kind is ModelKind.splat:  # rows would be reserved up to either cap
         rows = checkpoint.gaussians.rows
         config.strategy = replace(config.strategy, max_gaussians=rows, max_per_pixel=None)
+        if config.model.compact is None:  # as saved: float32 SH must not be rounded for scoring
+            config.model.compact = checkpoint.gaussians.sh_rest.dtype == compact.SH_DTYPE
     return Trained(config, checkpoint, saved.folder)

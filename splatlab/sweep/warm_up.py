@@ -30,7 +30,8 @@ def warm_up(config: RunConfig) -> None:
     _warm.add(key)
     data, trainer = config.data, config.trainer
     if config.model.kind is ModelKind.splat:  # a NeRF would take this as a reason to precompute
-        data = replace(data, cache_gib=0, disk_cache_gib=0)  # decode only what it uses
+        # Decode only the photos that it uses.
+        data = replace(data, cache_gib=0, disk_cache_gib=0, photos_on_gpu=False)
     trainer = replace(
         trainer,
         max_steps=_STEPS,

@@ -3,7 +3,28 @@ from itertools import pairwise
 import pytest
 
 from splatlab.config.loader import compose
+from splatlab.models.splat.build import settled
+from splatlab.ops.variants import Launch
 from splatlab.splats.strategies.guided import GuidedStrategy
+from tests.run.runs import composed
+
+ALL = {"compact", "lazy", "photos", "batched"}
+
+
+class Own(GuidedStrategy):
+    pass
+
+
+def turned_on(config, on_gpu=True):
+    kernels = config.kernels.resolve(on_gpu, config.model.is_packed)
+    config = settled(config, kernels)
+    options = {
+        "compact": config.model.compact,
+        "lazy": config.model.lazy_sh,
+        "photos": config.data.photos_on_gpu,
+        "batched": kernels.batched_backward,
+    }
+    return {name for name, is_on in options.items() if is_on}
 
 
 def test_the_recipes_share_a_strategy_and_differ_in_effort():
@@ -24,3 +45,39 @@ def test_no_key_of_a_recipe_overrules_one_that_the_user_set(tmp_path, recipe):
     assert all(overruling())
     assert overruling(*users) == (None, None, 0)
     assert overruling(*users, "data.coarse.megapixels=2") == (None, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", ALL),
+        ("recipe=quality", ALL),
+        ("recipe=classic", {"batched"}),
+        ("kernels=stock", set()),
+        ("kernels.step=stock", {"batched"}),
+        ("kernels.pose=indexed", {"batched"}),
+        ("model.packed=false", {"batched"}),
+        ("kernels.raster=gsplat", ALL - {"batched"}),
+        ("model.visible_only=true", ALL - {"lazy"}),
+        ("model.half_sh_moments=true", ALL - {"compact"}),
+        ("trainer.devices=2", ALL - {"photos"}),
+        ("model.compact=false kernels.batched_backward=false", {"lazy", "photos"}),
+        (f"strategy._target_={__name__}.Own", {"photos", "batched"}),
+        (f"strategy._target_={__name__}.Own model.compact=true", ALL - {"lazy"}),
+    ],
+)
+def test_the_recipes_gpu_options_yield_where_they_cannot_apply(overrides, expected):
+    assert turned_on(composed(["data.path=scene", *overrides.split()])) == expected
+
+
+def test_a_cpu_trains_with_plain_adam():
+    config = composed(["data.path=scene"])
+    assert config.kernels.launch is Launch.graph and not turned_on(config, on_gpu=False)
+
+
+def test_each_later_fusion_adds_one_option_under_the_default_recipe():
+    names = ["raster", "compact", "lazy", "queued", "graph", "photos", "batched"]
+    configs = [composed(["data.path=scene", f"+fusion={name}"]) for name in names]
+    rows = [turned_on(config) | {config.kernels.launch.name} for config in configs]
+    assert rows[0] == {"eager"}
+    assert [after - before for before, after in pairwise(rows)] == [{name} for name in names[1:]]

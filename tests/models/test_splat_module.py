@@ -6,6 +6,7 @@ import torch
 from splatlab.config.loader import compose
 from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.errors import SplatlabError
+from splatlab.models.splat.build import settled
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.module import SplatModule
 from splatlab.models.splat.precompile import expected_kernels
@@ -147,7 +148,7 @@ def test_a_fused_run_follows_its_stock_reference(kernel_device, strategy):
     assert fused.model.state.count == stock.model.state.count > 300
 
 
-@pytest.mark.parametrize("options", [[], ["+fusion=lazy"]], ids=["plain", "compact"])
+@pytest.mark.parametrize("options", [["+fusion=raster"], []], ids=["plain", "default"])
 def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch, options):
     """If this fails after a change to a kernel's macros, follow it in `expected_kernels`."""
     resolve, launch, launched = KernelConfig.resolve, Kernel.__call__, set()
@@ -158,12 +159,15 @@ def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch, opt
 
     monkeypatch.setattr(KernelConfig, "resolve", lambda self, *_: resolve(self, on_gpu=True))
     monkeypatch.setattr(Kernel, "__call__", noted)
-    config = compose([*SMALL, "recipe=fast", *options])
+    # A CPU records no graph, and has no GPU to keep photos on.
+    as_on_cpu = ["kernels.launch=eager", "data.photos_on_gpu=false"]
+    config = compose([*SMALL, "recipe=fast", *as_on_cpu, *options])
     with emulated():
         module = SplatModule.from_config(config, CPU)
         take_steps(module, 1)
         module.evaluate(module.data.whole_view(0)).scores  # noqa: B018
-    expected = expected_kernels(config, module.model.kernels)
+    kernels = module.model.kernels
+    expected = expected_kernels(settled(config, kernels), kernels)
     assert launched == {(kernel.file, *sorted(kernel.defines.items())) for kernel in expected}
 
 

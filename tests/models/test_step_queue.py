@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+import splatlab
+from splatlab.cli import main
 from splatlab.config.loader import compose
 from splatlab.data.cache import PhotoCache
 from splatlab.data.pixels import Pixels
@@ -15,6 +17,8 @@ from splatlab.models.splat.model import SplatModel
 from splatlab.models.splat.module import SplatModule
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.variants import KernelConfig
+from splatlab.run.evaluate import evaluate
+from splatlab.run.reopen import reopen
 from splatlab.run.train import train
 from tests.emulator.tape import NoTransfers, Tape
 from tests.run import runs
@@ -31,6 +35,8 @@ CORRECTED = [
     "model.pose_opt=true",
 ]
 GRAPH = "kernels.launch=graph"
+# What the recipe would turn on. Each test asks for what it needs.
+PLAIN = ["kernels.launch=eager", "data.photos_on_gpu=false", "model={compact:false,lazy_sh:false}"]
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def device(kernel_device, monkeypatch):
 
 
 def build(device, *overrides):
-    module = SplatModule.from_config(compose([*SMALL, *overrides]), device)
+    module = SplatModule.from_config(compose([*SMALL, *PLAIN, *overrides]), device)
     module.model.strategy.max_gaussians = 80  # above the seeds
     module.load_photos()
     return module
@@ -82,7 +88,11 @@ def check_against_eager(module, steps, *overrides):
     [
         ([*CORRECTED, "data.grid=2", "data.demo.exposure=0.3"], 6, 1),
         # Some batches hold a photo twice.
-        ([*CORRECTED, "data.batch_size=3", "strategy=mcmc", "+fusion=lazy"], 6, 2),
+        (
+            [*CORRECTED, "data.batch_size=3", "strategy=mcmc", "model={compact:true,lazy_sh:true}"],
+            6,
+            2,
+        ),
         ([*CORRECTED, "data.demo.lens=fisheye", "data.demo.size=16"], 3, 1),
     ],
 )
@@ -108,8 +118,8 @@ def test_recordings_of_several_shapes_follow_each_photos_alpha_and_mask(device, 
 
 
 @pytest.mark.parametrize("launch", ["eager", "graph"])
-def test_the_kernel_sweeps_last_row_runs_the_batched_backward_pass(device, monkeypatch, launch):
-    module, batched = build(device, "+fusion=batched", f"kernels.launch={launch}"), []
+def test_the_backward_pass_is_batched_by_default(device, monkeypatch, launch):
+    module, batched = build(device, f"kernels.launch={launch}"), []
     call = Kernel.__call__
 
     def noted(kernel, *arguments, **options):
@@ -185,18 +195,46 @@ def test_a_tape_refuses_what_a_graph_would():
         tape.replay()
 
 
-def test_a_run_resumes_exactly_and_its_summary_counts_the_replays(device, tmp_path):
-    settings = [*SMALL, GRAPH, "data.photos_on_gpu=true", "data.coarse.start=0.8", "logger=csv"]
+def test_a_default_run_resumes_exactly_and_its_summary_says_what_ran(device, tmp_path):
+    settings = [*SMALL, "data.coarse.start=0.8", "logger=csv"]
     settings += ["trainer.max_steps=14", "trainer.log_every=7", "data.coarse.until=0.3"]
     whole = train(compose([*settings, f"out={tmp_path / 'whole'}"]))
     assert whole["launch"]["replayed_steps"] >= 10, whole["launch"]
     assert whole["launch"]["photos_on_gpu"] == (device.type == "cuda")
+    assert whole["state"] == {"compact": True, "lazy_sh": True}
     stop = runs.At(8, lambda module: setattr(module.trainer, "should_stop", True))
     train(compose([*settings, f"out={tmp_path / 'cut'}"]), callbacks=[stop])
     resumed = runs.resume(tmp_path / "cut")
     assert resumed["psnr"] == pytest.approx(whole["psnr"], abs=0.1)
     if device.type == "cpu":
         runs.assert_same_model(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.slow
+def test_a_default_runs_checkpoint_needs_neither_a_gpu_nor_our_kernels(
+    device, tmp_path, monkeypatch
+):
+    out, dtypes = tmp_path / "run", []
+    draw = runs.At(2, lambda module: dtypes.append(rendered(module).dtype))
+    settings = [*SMALL, "trainer.max_steps=2", "logger=csv", f"out={out}"]
+    psnr = train(compose(settings), callbacks=[draw])["psnr"]
+    assert dtypes == [torch.float32]
+    monkeypatch.undo()
+    cpu = "trainer.accelerator=cpu"
+    for name, override in {"cpu": cpu, "stock": "kernels=stock"}.items():
+        assert evaluate(out, [override])["mean"]["psnr"] == pytest.approx(psnr, abs=0.05)
+        assert main(["render", str(out), override, "--frames=2", "--width=32", "--overwrite"]) == 0
+        resumed = runs.resume(out, override, "trainer.max_steps=3", f"out={tmp_path / name}")
+        assert resumed["state"] == {"compact": False, "lazy_sh": False}
+        assert resumed["launch"]["mode"] == "eager" and not resumed["launch"]["photos_on_gpu"]
+    assert main(["export", str(out), cpu]) == 0
+    assert splatlab.load(out).gaussians.sh_rest.dtype == torch.float32
+    # A GPU scores a float32 checkpoint as it is.
+    assert [reopen(run).config.model.compact for run in (out, tmp_path / "cpu")] == [True, False]
+
+
+def rendered(module):
+    return splatlab.rasterize(module.gaussians(), module.model.scene.photos[0].camera).rgb
 
 
 @pytest.mark.parametrize(
@@ -212,11 +250,14 @@ def test_the_summary_says_why_a_run_is_eager(device, override, reason):
     assert summary["mode"] == "eager" and reason in summary["eager_reason"]
 
 
-def test_a_run_whose_launches_keep_changing_becomes_eager_and_says_when(device, monkeypatch):
+def test_a_run_whose_launches_keep_changing_becomes_eager_and_says_when(
+    device, monkeypatch, caplog
+):
     monkeypatch.setattr(step_queue, "_MOST_SHAPES", 2)
     growth = ["strategy=mcmc", "strategy.refine_start=0", "strategy.refine_every=1"]
     summary = check_against_eager(build(device, GRAPH, *growth), 5, *growth)
     assert summary["eager_reason"] == "its launches change every few steps, from step 4 on"
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 def test_running_out_of_memory_frees_the_photos_and_then_the_queue(device, monkeypatch):

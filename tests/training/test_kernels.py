@@ -44,8 +44,9 @@ def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
         used(on_gpu=False, **setting)
 
 
-def test_the_batched_backward_pass_is_reported_and_needs_our_blending():
-    assert used(batched_backward=True, raster=Raster.cuda)["raster_backward"] == "batched"
+def test_the_batched_backward_pass_is_the_default_and_needs_our_blending():
+    assert used(raster=Raster.cuda)["raster_backward"] == "batched"
+    assert "raster_backward" not in used(raster=Raster.cuda, batched_backward=False)
     with pytest.raises(SplatlabError, match=r"needs kernels\.raster=cuda"):
         used(batched_backward=True)
 

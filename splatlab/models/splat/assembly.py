@@ -77,8 +77,8 @@ def assemble_splats(
         device,
         ranks=ranks,
         half_sh_moments=config.half_sh_moments,
-        compact=config.compact,
-        lazy=config.lazy_sh,
+        compact=bool(config.compact),
+        lazy=bool(config.lazy_sh),
     )
 
     like = state.params.means

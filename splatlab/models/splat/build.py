@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.nn import Module
@@ -21,8 +22,12 @@ from splatlab.models.splat.data_module import TileDataModule
 from splatlab.models.splat.model import SplatModel
 from splatlab.models.splat.precompile import expected_kernels
 from splatlab.ops.kernel import compile_in_background
+from splatlab.ops.variants import Kernels, Step
 from splatlab.schedule import Schedule
 from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.strategies.default import DefaultStrategy
+from splatlab.splats.strategies.guided import GuidedStrategy
+from splatlab.splats.strategies.mcmc import MCMCStrategy
 from splatlab.training.scenes import open_scene
 
 log = logging.getLogger(__name__)
@@ -37,6 +42,7 @@ def build_parts(
 ) -> tuple[SplatModel, TileDataModule]:
     data, on_gpu = config.data, device.type == "cuda"
     kernels = config.kernels.resolve(on_gpu, config.model.is_packed)  # refuse before loading
+    config = settled(config, kernels)
     compile_in_background(expected_kernels(config, kernels), device)
     torch.manual_seed(config.seed)  # a user's modules draw their first weights
     losses = instantiate_all("model.losses", config.model.losses, ImageLoss, Callable)
@@ -59,6 +65,7 @@ def build_parts(
         data.coarse,
         pin_memory=on_gpu,
     )
+    views.wants_photos_on_device = bool(config.data.photos_on_gpu)
 
     first = gaussians if checkpoint is None else checkpoint.gaussians
     model = assemble_splats(
@@ -78,6 +85,27 @@ def build_parts(
     if checkpoint is not None:
         model.load_state_dict(checkpoint.model)
     return model, views
+
+
+def settled(config: RunConfig, kernels: Kernels) -> RunConfig:
+    """With the options that are None turned on where they apply, and off elsewhere.
+
+    A run saves them as None, so that it can go on with another device or other kernels.
+    """
+
+    def chosen(asked: bool | None, applies: bool) -> bool:
+        return applies and kernels.step is Step.fused if asked is None else asked
+
+    data, model = config.data, config.model
+    # A user's class may assign float32 to the higher SH, or read Adam's moments.
+    is_ours = type(config.strategy) in (DefaultStrategy, GuidedStrategy, MCMCStrategy)
+    compact = chosen(model.compact, is_ours and not model.half_sh_moments)
+    lazy = chosen(model.lazy_sh, is_ours and not model.visible_only)
+    return replace(
+        config,
+        data=replace(data, photos_on_gpu=chosen(data.photos_on_gpu, config.trainer.ranks == 1)),
+        model=replace(model, compact=compact, lazy_sh=lazy),
+    )
 
 
 def _first_grid(data: DataConfig, scene: Scene, ranks: int) -> int:

@@ -23,7 +23,7 @@ from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.model import SplatModel
 from splatlab.models.splat.resident_photos import ResidentPhotos
 from splatlab.models.splat.step_queue import StepQueue
-from splatlab.ops.variants import Launch, Op
+from splatlab.ops.variants import Launch, Op, Step
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.renderer import SplatRenderer
 from splatlab.training.device import claim_budget
@@ -84,7 +84,6 @@ class SplatModule(RunModule):
         options = config.data
         budget = claim_budget(device, options.memory_budget_gib) if device.type == "cuda" else None
         model, data = build_parts(config, device, checkpoint, gaussians, ranks)
-        data.wants_photos_on_device = options.photos_on_gpu
         auto_grid = options.grid == "auto"
         if checkpoint and auto_grid and not data.can_regrid:  # its samples depend on the grid
             data.grid, auto_grid = checkpoint.totals["grid"], False
@@ -181,7 +180,9 @@ class SplatModule(RunModule):
 
     def summary(self) -> dict[str, Any]:
         launch = {**self._queue.summary(), "photos_on_gpu": self._photos.have_stayed}
-        return {**self.curves(), "sh_degree": self.model.sh_degree, "launch": launch}
+        model = self.model
+        state = {"compact": model.state.compact, "lazy_sh": model.state.lazy}
+        return {**self.curves(), "sh_degree": model.sh_degree, "state": state, "launch": launch}
 
     def _fit_grid(self) -> None:
         if self.auto_grid and self.memory is not None:
@@ -211,7 +212,8 @@ class SplatModule(RunModule):
         limits = [min(largest_grid(view.camera), _FINEST_USEFUL_GRID) for view in views]
         coarse = max(view.grid for view in views)
         if coarse >= max(limits):
-            shrink = "" if self.model.state.compact else ", or set model.compact=true"
+            can_shrink = self.model.kernels.step is Step.fused and not self.model.state.compact
+            shrink = ", or set model.compact=true" if can_shrink else ""
             raise SplatlabError(
                 f"Out of GPU memory with {self.model.state.total} splats, even at grid {coarse}. "
                 f"Lower strategy.max_gaussians or data.batch_size{shrink}."

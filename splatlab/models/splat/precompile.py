@@ -18,14 +18,14 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
         yield Kernel("photometric.cu", "photometric_windows")
         yield Kernel("frame_scores.cu", "frame_scores")
     if kernels.step is Step.fused:
-        storage = {"SH_DEGREE": model.sh_degree, "COMPACT": int(model.compact)}
+        storage = {"SH_DEGREE": model.sh_degree, "COMPACT": int(bool(model.compact))}
         yield Kernel("splat_project.cu", "splat_project", **storage)
         yield Kernel(
             "splat_update.cu",
             "splat_update",
             **storage,
             HALF_MOMENTS=int(model.half_sh_moments and not model.compact),
-            LAZY=int(model.lazy_sh),
+            LAZY=int(bool(model.lazy_sh)),
             VISIBLE_ONLY=int(model.visible_only),
             EXTRA_GRADS=0,
         )

@@ -139,7 +139,7 @@ class StepQueue:
         self.release()
         if self.is_on:
             self.eager_reason = f"{reason}, from step {self._model.steps_done + 1} on"
-            log.warning("The run is eager, because %s.", self.eager_reason)
+            log.info("The run is eager, because %s.", self.eager_reason)
 
     def make_leaner(self, views: Sequence[View]) -> bool:
         """Memory has run out. Returns whether this has saved some, where finer tiles would not."""
