@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from lightning import Callback
 
 from splatlab.bench import timing
 from splatlab.config.loader import compose
 from splatlab.config.schema import ModelKind, RunConfig
 from splatlab.errors import require
-from splatlab.files import write_json
+from splatlab.files import resource_dir, write_json
 from splatlab.models.splat.module import SplatModule
 from splatlab.run.train import train
 from splatlab.training.device import choose_device, fresh_gpu
 
 _WINDOW = 20  # steps between two looks at the clock; the first window warms up
 _PROFILED_STEPS = 10
-_FUSIONS = "none loss binning step raster compact lazy queued graph photos batched"
 
 
 class _Stopwatch(Callback):
@@ -54,7 +54,7 @@ def run(
     """Write `step.json` into `out`, and print a row for each variant."""
     on_gpu = torch.cuda.is_available()
     require(on_gpu or not profile, "--profile lists GPU kernels, and needs a CUDA GPU.")
-    fusions = [[f"+fusion={name}"] for name in _FUSIONS.split()]
+    fusions = [[f"+fusion={name}"] for name in _fusions()]
     variants = variants or (fusions if on_gpu else fusions[:1])
     fixed = [
         "recipe=reference",
@@ -82,6 +82,12 @@ def run(
         print(row["variant"], json.dumps(row["profile"], indent=1), flush=True)
     write_json(out / "step.json", {"overrides": list(overrides), "rows": rows})
     return rows
+
+
+def _fusions() -> list[str]:
+    """In the order in which the kernels' sweep turns them on."""
+    sweep = yaml.safe_load((resource_dir("sweeps") / "kernels.yaml").read_bytes())
+    return sweep["hydra"]["sweeper"]["params"]["+fusion"].split(",")
 
 
 def _measure(config: RunConfig) -> dict[str, Any]:
