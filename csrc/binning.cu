@@ -4,15 +4,23 @@
 // that touch each tile, so that the later passes read only those. After a prefix sum, bin_scatter
 // writes (depth, row) keys bin by bin, and bin_sort orders each bin in shared memory.
 // For the host not to wait for the counts, bin_ends takes the prefix sum and checks that they fit.
+//
+// Large splats are often neighbours in memory, and a block full of them would outlast all others.
+// So bin_count only lists them, and that list is dealt out evenly to blocks of its own.
 #include "screen.cuh"
 #include "staged.cuh"
 
 constexpr int THREADS = 256, SCAN_THREADS = 1024, GROUP = 16;
+constexpr int LARGE_CELLS = 32;  // a splat is large if its bounding box covers about so many bins
 constexpr int SORT_THREADS = 512, SORT_CHUNK = 2048;
 using Key = unsigned long long;
 
 struct Boxes {
-    int at[GROUP][4];
+    int corners[GROUP][4];
+
+    __device__ int4 operator[](int tile) const {
+        return make_int4(corners[tile][0], corners[tile][1], corners[tile][2], corners[tile][3]);
+    }
 };
 
 // The bins of a tile that a splat's bounding box covers.
@@ -31,58 +39,129 @@ struct Span {
     }
 };
 
-// Calls visit(bin, owner's lane, owner's depth) for each bin that a splat of this warp reaches. The
-// lanes share out all the warp's candidates, since one splat may have thousands and the next, one.
-template <class Visit>
-__device__ __forceinline__ void for_overlaps(const ScreenSplat& splat, Span span, int4 box, Visit visit) {
-    const int lane = threadIdx.x % 32, tile_columns = (box.z - box.x + BIN - 1) / BIN;
-    const Ellipse ellipse = Ellipse::of(splat);
-    int end = span.cells;
+// A splat in shared memory, for any thread of the block to test its bins.
+struct alignas(16) Candidate {
+    Ellipse ellipse;
+    float depth;
+    unsigned row;
+    int x, y, columns, first;  // `first` counts the cells of the splats before it
+};
+
+struct Shares {
+    Candidate candidates[THREADS];
+    int ends[THREADS], of_warps[THREADS / 32];
+
+    __device__ static Shares& of_block() {
+        __shared__ Shares shares;
+        return shares;
+    }
+};
+
+__device__ __forceinline__ bool is_large(const ScreenSplat& s) {
+    return __fmul_rn(s.radius_x + BIN / 2, s.radius_y + BIN / 2) > LARGE_CELLS * BIN * BIN / 4;
+}
+
+// Calls visit(bin, splat, peers), with whole warps, for each bin that one of the block's LARGE or
+// small splats reaches. `peers` are lanes with the same bin, or none if this lane has no bin. The
+// threads share out all the block's cells, since one splat may have many and the next, one.
+template <bool LARGE, class Visit>
+__device__ __forceinline__ void for_overlaps(const ScreenSplat& splat, unsigned row, int4 box, Visit visit) {
+    Shares& shares = Shares::of_block();
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const Span span = Span::of(splat, box);
+    const int cells = is_large(splat) == LARGE ? span.cells : 0;
+    if (!__syncthreads_or(cells)) return;
+    int end = cells, total = 0;
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {
         const int before = __shfl_up_sync(ALL_LANES, end, offset);
         if (lane >= offset) end += before;
     }
-    const int total = __shfl_sync(ALL_LANES, end, 31);
-    for (int first = 0; first < total; first += 32) {
-        const int candidate = first + lane;
+    if (lane == 31) shares.of_warps[warp] = end;
+    __syncthreads();
+#pragma unroll
+    for (int other = 0; other < THREADS / 32; ++other) {
+        total += shares.of_warps[other];
+        if (other < warp) end += shares.of_warps[other];
+    }
+    shares.ends[threadIdx.x] = end;
+    if (cells)
+        shares.candidates[threadIdx.x] = {
+            Ellipse::of(splat), splat.depth, row, span.x, span.y, span.columns, end - cells};
+    __syncthreads();
+
+    const int tile_columns = (box.z - box.x + BIN - 1) / BIN;
+    for (int first = 32 * warp; first < total; first += THREADS) {
+        const int place = min(first + lane, total - 1);
         int owner = 0;
 #pragma unroll
-        for (int step = 16; step > 0; step /= 2)
-            if (__shfl_sync(ALL_LANES, end, owner + step - 1) <= candidate) owner += step;
-        const auto owners = [&](auto value) { return __shfl_sync(ALL_LANES, value, owner); };
-        const unsigned cell = candidate - owners(end - span.cells), columns = owners(span.columns);
-        const int x = owners(span.x) + cell % columns, y = owners(span.y) + cell / columns;
-        const Ellipse e = {owners(ellipse.x),  owners(ellipse.y),  owners(ellipse.xx),
-                           owners(ellipse.xy), owners(ellipse.yy), owners(ellipse.limit)};
-        const float depth = owners(splat.depth);
-        if (candidate < total && e.meets(box.x + x * BIN, box.y + y * BIN, BIN, BIN))
-            visit(y * tile_columns + x, owner, depth);
+        for (int step = THREADS / 2; step > 0; step /= 2)
+            if (shares.ends[owner + step - 1] <= place) owner += step;
+        const Candidate s = shares.candidates[owner];
+        const unsigned cell = place - s.first, columns = s.columns;
+        const int x = s.x + cell % columns, y = s.y + cell / columns;
+        const bool meets = first + lane < total && s.ellipse.meets(box.x + x * BIN, box.y + y * BIN, BIN, BIN);
+        const int bin = meets ? y * tile_columns + x : -1;
+        const unsigned peers = LARGE ? 1u << lane : __match_any_sync(ALL_LANES, bin);
+        visit(bin, s, meets ? peers : 0u);
     }
+}
+
+// Calls visit(splat, row), with the whole block, for its share of the list as one of `blocks`.
+template <class Visit>
+__device__ __forceinline__ void for_listed(const float4* splats, const int* list, int length,
+                                           int blocks, Visit visit) {
+    for (long long first = blockIdx.x; first < length; first += blocks * THREADS) {
+        const long long place = first + blocks * threadIdx.x;
+        const int row = place < length ? list[place] : -1;
+        visit(row >= 0 ? load_splat(splats, row) : ScreenSplat{}, row);
+    }
+}
+
+// One atomic stands for all the peers, since those on one counter take turns.
+__device__ __forceinline__ int leader_of(unsigned peers) { return __ffs(peers) - 1; }
+
+template <bool LARGE>
+__device__ __forceinline__ void count_overlaps(const ScreenSplat& splat, int4 box, int* counts) {
+    for_overlaps<LARGE>(splat, 0, box, [&](int bin, const Candidate&, unsigned peers) {
+        if (threadIdx.x % 32 == leader_of(peers)) atomicAdd(counts + bin, __popc(peers));
+    });
 }
 
 // counts: [tiles, stride], zeroed: overlaps of each bin and then, if the stride is bins + words, the
 // set bits of each word of marks.
 // marks: [tiles, words], a bit for each splat.
+// large: [count], the rows of those that are left to bin_count_large; `large_count` is zeroed.
 extern "C" __global__ void __launch_bounds__(THREADS) bin_count(
     const float4* splats, long long count, const __grid_constant__ Boxes boxes, int tiles, int bins,
-    int words, int stride, int* counts, int* marks) {
+    int words, int stride, int* counts, int* marks, int* large, int* large_count) {
+    const int lane = threadIdx.x % 32;
     const long long row = (long long)blockIdx.x * THREADS + threadIdx.x, word = row / 32;
-    if (word >= words) return;
     const ScreenSplat splat = row < count ? load_splat(splats, row) : ScreenSplat{};
+    unsigned touching_any = 0;
     for (int tile = 0; tile < tiles; ++tile) {
-        const int* corners = boxes.at[tile];
-        const int4 box = make_int4(corners[0], corners[1], corners[2], corners[3]);
-        const Span span = Span::of(splat, box);
-        const unsigned touching = __ballot_sync(ALL_LANES, span.cells > 0);
+        const unsigned touching = __ballot_sync(ALL_LANES, Span::of(splat, boxes[tile]).cells > 0);
+        touching_any |= touching;
         int* tile_counts = counts + (long long)tile * stride;
-        if (threadIdx.x % 32 == 0) {
+        if (lane == 0 && word < words) {
             marks[(long long)tile * words + word] = touching;
             if (stride > bins) tile_counts[bins + word] = __popc(touching);
         }
-        if (touching)
-            for_overlaps(splat, span, box, [&](int bin, int, float) { atomicAdd(tile_counts + bin, 1); });
+        count_overlaps<false>(splat, boxes[tile], tile_counts);
     }
+    const unsigned listed = __ballot_sync(ALL_LANES, is_large(splat)) & touching_any;
+    if (!listed) return;
+    const int first = __shfl_sync(ALL_LANES, lane == 0 ? atomicAdd(large_count, __popc(listed)) : 0, 0);
+    if (listed >> lane & 1) large[first + __popc(listed & ((1u << lane) - 1))] = row;
+}
+
+// The grid has a row of blocks for each tile.
+extern "C" __global__ void __launch_bounds__(THREADS) bin_count_large(
+    const float4* splats, const int* large, const int* large_count, const __grid_constant__ Boxes boxes,
+    int stride, int* counts) {
+    for_listed(splats, large, *large_count, gridDim.x, [&](const ScreenSplat& splat, int) {
+        count_overlaps<true>(splat, boxes[blockIdx.y], counts + (long long)blockIdx.y * stride);
+    });
 }
 
 // A block for each tile. `ends` [tiles, bins] gets the inclusive prefix sum of the tile's `counts`,
@@ -119,36 +198,53 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS) bin_ends(
 }
 
 // For one tile. `ends` is the inclusive prefix sum of `counts`, which starts from `base`; `counts`
-// is used up.
+// is used up. The first `large_blocks` take the large splats.
 extern "C" __global__ void __launch_bounds__(THREADS) bin_scatter(
-    const float4* splats, int words, const int* marks, int x0, int y0, int x1, int y1,
-    const int* ends, int base, Staged<int> overlaps, int* counts, unsigned long long* keys) {
-    const long long row = (long long)blockIdx.x * THREADS + threadIdx.x;
+    const float4* splats, int words, const int* marks, const int* large, const int* large_count,
+    int large_blocks, int x0, int y0, int x1, int y1, const int* ends, int base, Staged<int> overlaps,
+    int* counts, unsigned long long* keys) {
+    if (!overlaps.get()) return;
     const int lane = threadIdx.x % 32;
-    const unsigned touching = row / 32 < words ? marks[row / 32] : 0;
-    if (!touching || !overlaps.get()) return;
-    const ScreenSplat splat = touching >> lane & 1 ? load_splat(splats, row) : ScreenSplat{};
     const int4 box = make_int4(x0, y0, x1, y1);
-    for_overlaps(splat, Span::of(splat, box), box, [&](int bin, int owner, float depth) {
+    const auto write_key = [&](int bin, const Candidate& s, unsigned peers) {
+        int place = 0;
+        if (lane == leader_of(peers)) place = ends[bin] - base - atomicAdd(counts + bin, -__popc(peers));
+        place = __shfl_sync(ALL_LANES, place, leader_of(peers)) + __popc(peers & ((1u << lane) - 1));
         // Depths are positive, so their bits sort as they do; the row breaks ties.
-        const Key key = (Key)__float_as_uint(depth) << 32 | (unsigned)(row - lane + owner);
-        keys[ends[bin] - base - atomicAdd(counts + bin, -1)] = key;
-    });
+        if (peers) keys[place] = (Key)__float_as_uint(s.depth) << 32 | s.row;
+    };
+    if (blockIdx.x < large_blocks)
+        return for_listed(splats, large, *large_count, large_blocks, [&](const ScreenSplat& splat, int row) {
+            for_overlaps<true>(splat, row, box, write_key);
+        });
+    const long long row = (long long)(blockIdx.x - large_blocks) * THREADS + threadIdx.x, word = row / 32;
+    const bool touches = word < words && marks[word] >> lane & 1;
+    for_overlaps<false>(touches ? load_splat(splats, row) : ScreenSplat{}, row, box, write_key);
 }
 
-// How many of `length` sorted keys are below `key`. `most` is a power of two, at least `length`.
-__device__ __forceinline__ int rank_in(const Key* sorted, int length, int most, Key key) {
+// How many of `length` sorted keys are below `key`.
+__device__ __forceinline__ int rank_in_chunk(const Key* sorted, int length, Key key) {
     int below = 0;
-    for (int step = most; step > 0; step /= 2)
+    for (int step = SORT_CHUNK; step > 0; step /= 2)
         if (below + step <= length && sorted[below + step - 1] < key) below += step;
     return below;
+}
+
+// The same where `length` is a power of two, which needs no test for the end.
+__device__ __forceinline__ int rank_in_run(const Key* sorted, int length, Key key) {
+    int below = 0;  // in bytes, so that a step is a load, a comparison and an addition
+    const auto at = [&](int ahead) { return ((const Key*)((const char*)sorted + below))[ahead]; };
+#pragma unroll
+    for (int step = length / 2; step > 0; step /= 2)
+        if (at(step - 1) < key) below += step * (int)sizeof(Key);
+    return below / (unsigned)sizeof(Key) + (at(0) < key);
 }
 
 // Merge sort in which each key finds its own place, which works because no two are equal.
 __device__ __forceinline__ const Key* sort_chunk(const Key* keys, int length, Key* from, Key* to) {
     constexpr int FIRST_RUN = 16;
-    const int padded = (length + FIRST_RUN - 1) / FIRST_RUN * FIRST_RUN;
-    for (int i = threadIdx.x; i < padded; i += SORT_THREADS) to[i] = i < length ? keys[i] : ~0ull;
+    const int padded = length > FIRST_RUN ? 2 << (31 - __clz(length - 1)) : FIRST_RUN;
+    for (int i = threadIdx.x; i < padded; i += SORT_THREADS) from[i] = to[i] = i < length ? keys[i] : ~0ull;
     __syncthreads();
     for (int i = threadIdx.x; i < length; i += SORT_THREADS) {
         const Key key = to[i];
@@ -165,7 +261,7 @@ __device__ __forceinline__ const Key* sort_chunk(const Key* keys, int length, Ke
         for (int i = threadIdx.x; i < length; i += SORT_THREADS) {
             const Key key = from[i];
             const int other = (i & -run) ^ run;
-            to[(i & ~run) + rank_in(from + other, min(run, length - other), run, key)] = key;
+            to[(i & ~run) + rank_in_run(from + other, run, key)] = key;
         }
         __syncthreads();
         Key* const merged = to;
@@ -206,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(SORT_THREADS) bin_sort(
         int place = i % SORT_CHUNK;
         for (int first = 0; first < length; first += SORT_CHUNK)
             if (first != (i & -SORT_CHUNK))
-                place += rank_in(keys + first, min(SORT_CHUNK, length - first), SORT_CHUNK, key);
+                place += rank_in_chunk(keys + first, min(SORT_CHUNK, length - first), key);
         emit(place, key);
     }
 }

@@ -22,12 +22,25 @@ BIN = 16
 
 _THREADS, _SCAN_THREADS, _SORT_THREADS = 256, 1024, 512
 _GROUP = 16  # tiles counted together; each costs 12 bytes for 32 splats
+_MOST_LARGE_BLOCKS = 1024
 _COUNT = Kernel("binning.cu", "bin_count")
+_COUNT_LARGE = Kernel("binning.cu", "bin_count_large")
 _ENDS = Kernel("binning.cu", "bin_ends")
 _SCATTER = Kernel("binning.cu", "bin_scatter")
 _SORT = Kernel("binning.cu", "bin_sort")
 _PACK = Kernel("packed_tile.cu", "pack_tile")
 _ADD_PACKED = Kernel("packed_tile.cu", "add_packed")
+
+
+class LargeSplats(NamedTuple):
+    """Those that cover many bins, which so many `blocks` share out."""
+
+    rows: Tensor  # [M] int32, of which the first `length` count
+    length: Tensor  # [1] int32
+
+    @property
+    def blocks(self) -> int:
+        return min(_blocks(2 * self.rows.shape[0]), _MOST_LARGE_BLOCKS)
 
 
 class CountedTile(NamedTuple):
@@ -37,6 +50,7 @@ class CountedTile(NamedTuple):
     overlaps: int
     touching: int  # splats
     base: int
+    large: LargeSplats
     counts: Tensor
     ends: Tensor
     marks: Tensor
@@ -87,12 +101,12 @@ def count_within(
     tiles = []
     for first in range(0, len(boxes), _GROUP):
         group = boxes[first : first + _GROUP]
-        counts, marks, bins = _launch_count(splats, group, counts_marks=False)
+        counts, marks, large, bins = _launch_count(splats, group, counts_marks=False)
         ends = torch.empty_like(counts)
         _ENDS(len(group), _SCAN_THREADS, counts, bins, capacity.size, ends, capacity.needed)
         for box, own, own_ends, own_marks in zip(group, counts, ends, marks, strict=True):
             tensors = (own, own_ends, own_marks, own_ends[bins:], own_ends[bins - 1 :])
-            tiles.append(CountedTile(box, capacity.size, 0, 0, *tensors))
+            tiles.append(CountedTile(box, capacity.size, 0, 0, large, *tensors))
     return tiles
 
 
@@ -114,9 +128,10 @@ def sort_buffers(tile: CountedTile) -> tuple[SortedTile, Tensor]:
 def sort_into(splats: Tensor, result: SortedTile, keys: Tensor, packed: bool) -> None:
     tile, starts, order = result
     words, sums = tile.marks.shape[0], (tile.ends, tile.base)
-    marked = (splats, words, tile.marks)
+    marked = (splats, words, tile.marks, *tile.large, tile.large.blocks)
+    blocks = tile.large.blocks + _blocks(32 * words)
     total = staged.argument(staged.INT, tile.total)
-    _SCATTER(_blocks(32 * words), _THREADS, *marked, *tile.box, *sums, total, tile.counts, keys)
+    _SCATTER(blocks, _THREADS, *marked, *tile.box, *sums, total, tile.counts, keys)
     marks = tile.mark_sums if packed else (None, None, 0)
     _SORT(starts.numel(), _SORT_THREADS, keys, *sums, *marks, starts, order)
 
@@ -139,7 +154,7 @@ def add_packed(rows: Tensor, grads: Sequence[Tensor | None], channels: int, into
 
 
 def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
-    counts, marks, bins = _launch_count(splats, boxes, counts_marks=True)
+    counts, marks, large, bins = _launch_count(splats, boxes, counts_marks=True)
     words = marks.shape[1]
     ends = counts.view(-1).cumsum(0, dtype=torch.int32).view_as(counts)
     # The GPU stands idle from the end of the wait to the next launch, so slice first.
@@ -151,24 +166,27 @@ def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
         if not base <= total[0] <= total[-1]:  # the sum, which runs on over the tiles, has wrapped
             require(len(boxes) > 1, "Too many overlaps to sort: raise data.grid.")
             return [tile for box in boxes for tile in _count_group(splats, (box,))]
-        tiles.append(CountedTile(box, total[0] - base, total[-1] - total[0], base, *tensors))
+        tiles.append(CountedTile(box, total[0] - base, total[-1] - total[0], base, large, *tensors))
         base = total[-1]
     return tiles
 
 
 def _launch_count(
     splats: Tensor, boxes: Sequence[Box], counts_marks: bool
-) -> tuple[Tensor, Tensor, int]:
-    """The counts and the marks of `bin_count`, and the most bins that a box has."""
+) -> tuple[Tensor, Tensor, LargeSplats, int]:
+    """The counts, the marks and the list of `bin_count`, and the most bins that a box has."""
     bins = max(columns * rows for columns, rows in map(bin_counts, boxes))
     rows, tiles = splats.shape[0], len(boxes)
     words = -(-rows // 32)
     stride = bins + words * counts_marks
-    counts = splats.new_zeros(tiles, stride, dtype=torch.int32)
-    marks = counts.new_empty(tiles, words)
+    zeros = splats.new_zeros(tiles * stride + 1, dtype=torch.int32)
+    counts, marks = zeros[:-1].view(tiles, stride), zeros.new_empty(tiles, words)
+    large = LargeSplats(zeros.new_empty(rows), zeros[-1:])
     table = b"".join(struct.pack("4i", *box) for box in boxes).ljust(16 * _GROUP, b"\0")
-    _COUNT(_blocks(rows), _THREADS, splats, rows, table, tiles, bins, words, stride, counts, marks)
-    return counts, marks, bins
+    sizes = (tiles, bins, words, stride)
+    _COUNT(_blocks(rows), _THREADS, splats, rows, table, *sizes, counts, marks, *large)
+    _COUNT_LARGE((large.blocks, tiles), _THREADS, splats, *large, table, stride, counts)
+    return counts, marks, large, bins
 
 
 def _blocks(threads: int) -> int:

@@ -41,6 +41,7 @@ class Weighing(NamedTuple):
 
     maps: Tensor  # [H, W, 2]
     into: Tensor  # [M, 2], to add to
+    used: int = 2  # 1 if the second map is zero, which a kernel can then skip
 
 
 class Pullback(Protocol):

@@ -78,7 +78,7 @@ def binned_gsplat_rasterizer(
 
 
 def cuda_rasterizer(
-    splats: Tensor, boxes: Sequence[Box], channels: Channels, batched: bool = False
+    splats: Tensor, boxes: Sequence[Box], channels: Channels, batched: bool = True
 ) -> list[Callable[[], Blend]]:
     """Our binning and our blending."""
     sorter = TileSorter(splats, boxes)
@@ -100,7 +100,7 @@ def bounded_rasterizer(
     splats: Tensor,
     boxes: Sequence[Box],
     channels: Channels,
-    batched: bool = False,
+    batched: bool = True,
 ) -> list[Callable[[], Blend]]:
     """`cuda_rasterizer` with no wait for the GPU. Its calls may be made on different streams."""
 
@@ -119,8 +119,8 @@ RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
 
 
 def rasterizer_for(kernels: Kernels) -> Rasterizer:
-    if kernels.batched_backward:
-        return partial(cuda_rasterizer, batched=True)
+    if kernels.raster is Raster.cuda and not kernels.batched_backward:
+        return partial(cuda_rasterizer, batched=False)
     return RASTERIZERS[kernels.binning, kernels.raster]
 
 

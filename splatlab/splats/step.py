@@ -149,7 +149,8 @@ class TiledStep:
             grad = grad._replace(rgb=pullback(grad.rgb))
         weighing = None
         if weighed is not None:
-            weighing = Weighing(_weight_maps(corrected, target, view, error_map), weighed)
+            maps = _weight_maps(corrected, target, view, error_map)
+            weighing = Weighing(maps, weighed, used=2 if error_map else 1)
         blend.pullback(grad, grads, weighing)
 
     def _compare(self, rendering: Rendering, target: Target, totals: Tensor) -> Rendering:

@@ -61,34 +61,37 @@ def test_gsplat_blending(name, channels):
     check(getattr(rasterizers, name), "cuda", channels, boxes)
 
 
-def weigh(rasterizer, splats):
+def weigh(rasterizer, splats, used):
     """Each splat's weight times two maps, and the gradient that the same pullbacks give."""
     generator = torch.Generator().manual_seed(0)
     sums, grads = splats.new_zeros(len(splats), 2), torch.zeros_like(splats)
     for render in rasterizer(splats, grid_boxes(CAMERA, 2), Channels(absgrad=True)):
         (rgb, alpha, _), pullback = render()
         d_rgb = torch.rand(rgb.shape, generator=generator).to(splats)
-        pullback(Rendering(d_rgb, 0 * alpha), grads, Weighing(d_rgb[..., :2].contiguous(), sums))
+        d_rgb[..., used:2] = 0
+        weighing = Weighing(d_rgb[..., :2].contiguous(), sums, used)
+        pullback(Rendering(d_rgb, 0 * alpha), grads, weighing)
     return sums, grads
 
 
-def check_weighing(rasterizer, device):
+def check_weighing(rasterizer, device, used=2):
     splats = cases.screen_splats(cases.random_gaussians(300, size=0.1), CAMERA)
-    expected, expected_grads = weigh(rasterizers.torch_rasterizer, splats.double())
+    expected, expected_grads = weigh(rasterizers.torch_rasterizer, splats.double(), used)
     assert_near(expected, expected_grads[:, screen.RGB][:, :2], 1e-12)
-    sums, grads = weigh(rasterizer, splats.to(device))
+    sums, grads = weigh(rasterizer, splats.to(device), used)
     assert_near(sums, expected, 1e-4)
     assert_near(grads, expected_grads, 5e-4)
 
 
-def test_our_weighing(kernel_device):
-    check_weighing(rasterizers.cuda_rasterizer, kernel_device)
+@pytest.mark.parametrize("used", [1, 2])
+def test_our_weighing(kernel_device, used):
+    check_weighing(rasterizers.cuda_rasterizer, kernel_device, used)
 
 
-def test_the_batched_backward_pass(kernel_device):
-    batched = partial(rasterizers.cuda_rasterizer, batched=True)
-    check(batched, kernel_device, ALL_CHANNELS[1], grid_boxes(CAMERA, 2))
-    check_weighing(batched, kernel_device)
+def test_the_unbatched_backward_pass(kernel_device):
+    unbatched = partial(rasterizers.cuda_rasterizer, batched=False)
+    check(unbatched, kernel_device, ALL_CHANNELS[1], grid_boxes(CAMERA, 2))
+    check_weighing(unbatched, kernel_device, used=1)
 
 
 @pytest.mark.gpu
@@ -170,3 +173,29 @@ def test_a_tile_that_exceeds_the_capacity_is_empty_and_says_what_it_needs(kernel
         assert [int(tile.total) for tile in tiles] == [first, small.overlaps]
         assert int(capacity.needed) == large.overlaps > small.overlaps > 0
         assert torch.equal(tiles[0].ends, large.ends[: len(tiles[0].ends)] * bool(first))
+
+
+def test_large_splats_are_listed_and_binned_with_the_small_ones(kernel_device):
+    splats = cases.screen_splats(cases.random_gaussians(700, size=0.02), CAMERA)
+    large = torch.tensor([30.0, 20, 1e-4, 0, 1e-4, 0.02, 1, 1, 1, 2, 300, 300])
+    splats[250:290], splats[0] = large, large + 1e4 * (torch.arange(12) == 0)  # one is out of view
+    splats = splats.to(kernel_device)
+    for counted in binning.count(splats, grid_boxes(CAMERA, 2)):
+        tile, starts, order = binning.sort(splats, counted())
+        assert sorted(tile.large.rows[: int(tile.large.length)].tolist()) == list(range(250, 290))
+        assert len(order) > 40 * starts.numel()
+        for rows in order.cpu().tensor_split(starts.flatten()[1:].tolist()):
+            assert len(set(rows.tolist())) == len(rows)
+            assert set(range(250, 290)) <= set(rows.tolist())
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_nan_gradient_stays_with_the_splats_near_its_pixel(kernel_device, batched):
+    splats = torch.tensor([[x, 8, 1, 0, 1, 0.5, 1, 1, 1, 1, 4, 4] for x in (8.0, 40.0)])
+    splats = splats.to(kernel_device)
+    (render,) = rasterizers.cuda_rasterizer(splats, [Box(0, 0, 48, 16)], Channels(), batched)
+    (rgb, alpha, _), pullback = render()
+    grads, d_alpha = torch.zeros_like(splats), torch.ones_like(alpha)
+    d_alpha[8, 40] = torch.nan
+    pullback(Rendering(torch.ones_like(rgb), d_alpha), grads)
+    assert grads.isnan().any(1).tolist() == [False, True]

@@ -35,8 +35,8 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
         yield Kernel("binning.cu", "bin_count")
     if kernels.raster is Raster.cuda:
         absgrad = Statistic.absgrad in statistics
-        weighs = Statistic.weight in statistics or Statistic.error in statistics
-        for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, False), (False, False)}:
+        weighs = 2 if Statistic.error in statistics else int(Statistic.weight in statistics)
+        for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, 0), (False, 0)}:
             channels = Channels(absgrad=with_absgrad)
             yield blend_kernel("blend_backward", channels, with_weights, kernels.batched_backward)
         if kernels.launch is not Launch.eager:
