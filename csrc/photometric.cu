@@ -17,28 +17,40 @@ using Rows = float[PADDED][SIDE + 1];
 struct Images {
     const float *rgb, *alpha;
     const unsigned char *photo, *photo_alpha;
-    float background[3];
+    float3 background;
+
+    __device__ float background_of(int channel) const {
+        return channel == 0 ? background.x : channel == 1 ? background.y : background.z;
+    }
 
     // The rendering and the photo, each over the background.
     __device__ float2 at(long long pixel, int channel) const {
-        const float behind = background[channel];
-        float rendered = rgb[3 * pixel + channel];
-        float wanted = photo[3 * pixel + channel] * (1.f / 255.f);
-        if (behind != 0.f) rendered += (1.f - alpha[pixel]) * behind;
-        if (photo_alpha) wanted = behind + (wanted - behind) * (photo_alpha[pixel] * (1.f / 255.f));
-        return make_float2(rendered, wanted);
+        const float behind = background_of(channel);
+        const float rendered = rgb[3 * pixel + channel] + (1.f - alpha[pixel]) * behind;
+        const float wanted = photo[3 * pixel + channel] * (1.f / 255.f);
+        const int clear = photo_alpha ? 255 - photo_alpha[pixel] : 0;
+        return make_float2(rendered, wanted + (behind - wanted) * (clear * (1.f / 255.f)));
     }
 };
 
-// Calls visit(row, column, pixel) for the block's padded patch; pixel is -1 outside the image.
-template <class Visit>
-__device__ __forceinline__ void for_patch(int width, int height, Visit visit) {
+// Fills N planes of the block's padded patch by read(pixel, values). Outside the image it repeats the
+// border, where no window is whole. Without a branch among them, all the loads overlap.
+template <int N, class Read>
+__device__ __forceinline__ void fill(Patch* patch, int width, int height, Read read) {
+    constexpr int ROUNDS = (PADDED * PADDED + THREADS - 1) / THREADS;
+    float values[ROUNDS][N];
 #pragma unroll
-    for (int first = 0; first < PADDED * PADDED; first += THREADS) {
-        const int i = first + threadIdx.x, row = i / PADDED, column = i % PADDED;
-        const int x = blockIdx.x * SIDE - RADIUS + column, y = blockIdx.y * SIDE - RADIUS + row;
-        const bool inside = x >= 0 && x < width && y >= 0 && y < height;
-        if (row < PADDED) visit(row, column, inside ? (long long)y * width + x : -1);
+    for (int round = 0; round < ROUNDS; ++round) {
+        const int i = round * THREADS + threadIdx.x;
+        const int x = blockIdx.x * SIDE - RADIUS + i % PADDED, y = blockIdx.y * SIDE - RADIUS + i / PADDED;
+        read((long long)min(max(y, 0), height - 1) * width + min(max(x, 0), width - 1), values[round]);
+    }
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+        const int i = round * THREADS + threadIdx.x;
+#pragma unroll
+        for (int n = 0; n < N; ++n)
+            if (i < PADDED * PADDED) patch[n][i / PADDED][i % PADDED] = values[round][n];
     }
 }
 
@@ -93,89 +105,85 @@ __device__ __forceinline__ void add_block_sum(float value, float* total) {
     if (threadIdx.x == 0) atomicAdd(total, value);
 }
 
-// slopes: [channel, 3, height, width]
-extern "C" __global__ void __launch_bounds__(THREADS) photometric_windows(
+// The grid has a layer for each channel. slopes: [channel, 3, height, width]
+extern "C" __global__ void __launch_bounds__(THREADS, 4) photometric_windows(
     const float* rgb, const float* alpha, const unsigned char* photo,
     const unsigned char* photo_alpha, const bool* mask, Staged<float3> background, int width,
     int height, int own_x0, int own_y0, int own_x1, int own_y1, Staged<float> staged_weight,
     float* slopes, float* totals) {
     __shared__ Patch patch[2];
     __shared__ Rows rows[4];
-    const float3 behind = background.get();
     const float weight = staged_weight.get();
-    const Images images = {rgb, alpha, photo, photo_alpha, {behind.x, behind.y, behind.z}};
+    const Images images = {rgb, alpha, photo, photo_alpha, background.get()};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
     const long long plane = (long long)width * height;
 
     float masked[RUN][1] = {};
     if (mask) {
-        for_patch(width, height, [&](int row, int column, long long pixel) {
-            patch[0][row][column] = pixel >= 0 && !mask[pixel];
-        });
+        fill<1>(patch, width, height, [&](long long pixel, float* v) { v[0] = !mask[pixel]; });
         blur<1>([&](int row, int column, float* v) { v[0] = patch[0][row][column]; }, rows, masked);
     }
 
+    const int channel = blockIdx.z;
     float loss = 0.f;
+    fill<2>(patch, width, height, [&](long long pixel, float* v) {
+        const float2 pair = images.at(pixel, channel);
+        v[0] = pair.x, v[1] = pair.y;
+    });
+    float sums[RUN][4];
+    blur<4>(
+        [&](int row, int column, float* v) {
+            const float a = patch[0][row][column], b = patch[1][row][column];
+            v[0] = a, v[1] = b, v[2] = a * a + b * b, v[3] = a * b;
+        },
+        rows, sums);
 #pragma unroll
-    for (int channel = 0; channel < 3; ++channel) {
-        for_patch(width, height, [&](int row, int column, long long pixel) {
-            const float2 pair = pixel >= 0 ? images.at(pixel, channel) : make_float2(0.f, 0.f);
-            patch[0][row][column] = pair.x;
-            patch[1][row][column] = pair.y;
-        });
-        float sums[RUN][4];
-        blur<4>(
-            [&](int row, int column, float* v) {
-                const float a = patch[0][row][column], b = patch[1][row][column];
-                v[0] = a, v[1] = b, v[2] = a * a + b * b, v[3] = a * b;
-            },
-            rows, sums);
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) {
-            const int y = top + i;
-            if (x >= width || y >= height) continue;
-            const bool whole = x >= RADIUS && x < width - RADIUS && y >= RADIUS &&
-                               y < height - RADIUS && masked[i][0] == 0.f;
-            const float a = sums[i][0], b = sums[i][1], squares = a * a + b * b;
-            const float luminance = 2.f * a * b + C1, structure = 2.f * (sums[i][3] - a * b) + C2;
-            const float per_luminance = __fdividef(1.f, squares + C1);
-            const float per_structure = __fdividef(1.f, sums[i][2] - squares + C2);
-            const float scale = per_luminance * per_structure, ssim = luminance * structure * scale;
-            const float by_mean = 2.f * (b * (structure - luminance) * scale -
-                                         a * ssim * (per_luminance - per_structure));
-            float* out = slopes + 3 * channel * plane + (long long)y * width + x;
-            out[0] = whole ? -weight * by_mean : 0.f;
-            out[plane] = whole ? weight * ssim * per_structure : 0.f;
-            out[2 * plane] = whole ? -weight * 2.f * luminance * scale : 0.f;
-            if (whole && x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1) loss += 1.f - ssim;
-        }
+    for (int i = 0; i < RUN; ++i) {
+        const int y = top + i;
+        if (x >= width || y >= height) continue;
+        const bool whole = x >= RADIUS && x < width - RADIUS && y >= RADIUS &&
+                           y < height - RADIUS && masked[i][0] == 0.f;
+        const float a = sums[i][0], b = sums[i][1], squares = a * a + b * b;
+        const float luminance = 2.f * a * b + C1, structure = 2.f * (sums[i][3] - a * b) + C2;
+        const float per_luminance = __fdividef(1.f, squares + C1);
+        const float per_structure = __fdividef(1.f, sums[i][2] - squares + C2);
+        const float scale = per_luminance * per_structure, ssim = luminance * structure * scale;
+        const float by_mean = 2.f * (b * (structure - luminance) * scale -
+                                     a * ssim * (per_luminance - per_structure));
+        float* out = slopes + 3 * channel * plane + (long long)y * width + x;
+        out[0] = whole ? -weight * by_mean : 0.f;
+        out[plane] = whole ? weight * ssim * per_structure : 0.f;
+        out[2 * plane] = whole ? -weight * 2.f * luminance * scale : 0.f;
+        if (whole && x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1) loss += 1.f - ssim;
     }
     add_block_sum(weight * loss, totals + 1);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) photometric_pixels(
+extern "C" __global__ void __launch_bounds__(THREADS, 3) photometric_pixels(
     const float* rgb, const float* alpha, const unsigned char* photo,
     const unsigned char* photo_alpha, const bool* mask, Staged<float3> background, int width,
     int height, int own_x0, int own_y0, int own_x1, int own_y1, Staged<float> staged_weight,
     const float* slopes, float* totals, float* d_rgb, float* d_alpha) {
     __shared__ Patch patch[3];
     __shared__ Rows rows[3];
-    const float3 behind = background.get();
     const float weight = staged_weight.get();
-    const Images images = {rgb, alpha, photo, photo_alpha, {behind.x, behind.y, behind.z}};
+    const Images images = {rgb, alpha, photo, photo_alpha, background.get()};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
     const long long plane = (long long)width * height;
 
-    float loss = 0.f, grads[RUN][3] = {};
-#pragma unroll
+    float loss = 0.f, d_coverage[RUN] = {};
+#pragma unroll 1
     for (int channel = 0; channel < 3; ++channel) {
-        for_patch(width, height, [&](int row, int column, long long pixel) {
+        fill<3>(patch, width, height, [&](long long pixel, float* v) {
 #pragma unroll
-            for (int n = 0; n < 3; ++n)
-                patch[n][row][column] = pixel >= 0 ? slopes[(3 * channel + n) * plane + pixel] : 0.f;
+            for (int n = 0; n < 3; ++n) v[n] = slopes[(3 * channel + n) * plane + pixel];
         });
+        float2 pairs[RUN];  // asked for early, to arrive during the blur
+#pragma unroll
+        for (int i = 0; i < RUN; ++i)
+            pairs[i] = images.at((long long)min(top + i, height - 1) * width + min(x, width - 1), channel);
         float sums[RUN][3];
         blur<3>(
             [&](int row, int column, float* v) {
@@ -186,23 +194,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) photometric_pixels(
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const int y = top + i;
+            if (x >= width || y >= height) continue;
             const long long pixel = (long long)y * width + x;
-            const bool own = x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1;
-            if (!own || (mask && !mask[pixel])) continue;
-            const float2 pair = images.at(pixel, channel);
+            const float2 pair = pairs[i];
             const float error = pair.x - pair.y, sign = (error > 0.f) - (error < 0.f);
-            loss += fabsf(error);
-            grads[i][channel] =
-                weight * sign + sums[i][0] + 2.f * pair.x * sums[i][1] + pair.y * sums[i][2];
+            float grad = 0.f;
+            if (x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1 && (!mask || mask[pixel])) {
+                loss += fabsf(error);
+                grad = weight * sign + sums[i][0] + 2.f * pair.x * sums[i][1] + pair.y * sums[i][2];
+            }
+            d_rgb[3 * pixel + channel] = grad;
+            d_coverage[i] -= grad * images.background_of(channel);
+            if (channel == 2) d_alpha[pixel] = d_coverage[i];
         }
-    }
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-        if (x >= width || top + i >= height) continue;
-        const long long pixel = (long long)(top + i) * width + x;
-#pragma unroll
-        for (int channel = 0; channel < 3; ++channel) d_rgb[3 * pixel + channel] = grads[i][channel];
-        d_alpha[pixel] = -(grads[i][0] * behind.x + grads[i][1] * behind.y + grads[i][2] * behind.z);
     }
     add_block_sum(weight * loss, totals);
 }

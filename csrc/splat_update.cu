@@ -73,6 +73,18 @@ __device__ __forceinline__ void add_noise(const float* noise, Base& p) {
     for (int i = 0; i < 3; ++i) p[MEAN + i] += gate * shift[i];
 }
 
+// Too few warps fit to hide one wait for memory after another, so later reads start early.
+__device__ __forceinline__ void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+__device__ __forceinline__ void prefetch(const Moments& moment, long long row) {
+    prefetch(moment.means + 3 * row), prefetch(moment.log_scales + 3 * row), prefetch(moment.quats + 4 * row);
+    prefetch(moment.logit_opacities + row), prefetch(moment.sh_dc + 3 * row);
+}
+
 template <int N>
 __device__ __forceinline__ void add_over_warp(const float (&values)[N], float* totals) {
     const int lane = threadIdx.x % 32, index = folded_index<N>(lane);
@@ -104,8 +116,10 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     Base p = {}, grad = {};
     if (exists) load_base(params, row, p);
     const int skipped = LAZY && exists ? skipped_steps[row] : 0;
+    if (exists && !FROZEN && !VISIBLE_ONLY) prefetch(exp_avg, row), prefetch(exp_avg_sq, row);
     bool seen = false;
     for (int view = 0; view < views; ++view) seen |= sees(view);
+    if (seen) prefetch(grads + 3 * row), prefetch(grads + 3 * row + 2);
 
     // Colour comes first, and is done with its registers before geometry needs them.
     const float* extra_rest = EXTRA_GRADS ? (const float*)extra.sh_rest : nullptr;
@@ -174,8 +188,6 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     if (steps) step_base(exp_avg, exp_avg_sq, row, adam, shape, grad, p);
     if (noise) add_noise(noise + 3 * row, p);
     if (steps || noise) store_base(params, row, p);
-    if (stats && seen) {
-        const float2 old = stats[row];
-        stats[row] = make_float2(old.x + new_stats.x, old.y + new_stats.y);
-    }
+    // Nobody else adds to these, but an atomic need not wait for the old value.
+    if (stats && seen) atomicAdd(&stats[row].x, new_stats.x), atomicAdd(&stats[row].y, new_stats.y);
 }

@@ -75,6 +75,6 @@ def differentiate(
     background = staged.argument(_COLOR, photo.background)
     l1_weight, ssim_weight = (staged.argument(staged.FLOAT, weight) for weight in weights)
     images = (rgb, alpha, photo.rgb, photo.alpha, photo.mask, background, width, height)
-    _WINDOWS(blocks, _THREADS, *images, *own, ssim_weight, slopes, totals)
+    _WINDOWS((*blocks, 3), _THREADS, *images, *own, ssim_weight, slopes, totals)
     _PIXELS(blocks, _THREADS, *images, *own, l1_weight, slopes, totals, d_rgb, d_alpha)
     return Rendering(d_rgb, d_alpha)
