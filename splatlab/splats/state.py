@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splatlab.distributed.ranks import ALONE, Ranks
+from splatlab.geometry.morton import spatial_order
 from splatlab.splats import compact as compact_format
 from splatlab.splats.gaussians import Gaussians
 
@@ -18,6 +19,7 @@ _SKIPPED = "skipped_steps"
 _HISTORY = ("exp_avg", _SKIPPED)  # how the names of Adam's buffers start
 _PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
 _CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move or are converted
+_SORTED_BYTES = 48  # of a row at a time, which is less than a step has just freed
 
 
 class SplatState:
@@ -154,6 +156,21 @@ class SplatState:
         holes = unwanted[:kept].nonzero()[:, 0]
         self._move(self._buffers, (~unwanted[kept:]).nonzero()[:, 0] + kept, holes)
         self._resize(kept)
+
+    def sort(self) -> None:
+        """Make neighbours in space neighbours in memory, if there is room to do so.
+
+        A view then sees whole runs of rows, and a GPU's kernels skip the others.
+        """
+        try:
+            order = spatial_order(self.params.means)[:, None]
+            scratch = order.new_empty(self.count * _SORTED_BYTES, dtype=torch.uint8)
+        except torch.OutOfMemoryError:
+            return
+        for table in self.tensors():
+            for part in table.view(self.count, -1).split(_SORTED_BYTES // table.itemsize, 1):
+                moved = scratch[: part.nbytes].view(part.dtype).view(part.shape)
+                part.copy_(torch.gather(part, 0, order.expand_as(part), out=moved))
 
     def tensors(self) -> list[Tensor]:
         return [buffer[: self.count] for buffer in self._buffers.values()]

@@ -210,13 +210,13 @@ class StepQueue:
 class _SettlingState:
     """Stands for the splats between two steps. Most steps' strategies never touch it."""
 
-    _RESIZING = ("make_room", "reserve", "append", "remove")  # these want the steps' memory
+    _WANT_MEMORY = ("make_room", "reserve", "append", "remove", "sort")  # that the steps hold
 
     def __init__(self, state: SplatState, queue: StepQueue) -> None:
         vars(self).update(_state=state, _queue=queue)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._RESIZING:
+        if name in self._WANT_MEMORY:
             self._queue.release()
         elif name not in ("count", "total"):
             self._queue.settle()

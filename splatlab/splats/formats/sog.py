@@ -22,6 +22,7 @@ from splatlab import __version__
 from splatlab.errors import require
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
+from splatlab.geometry.morton import morton_order
 from splatlab.splats.formats.common import (
     Stored,
     creating,
@@ -114,7 +115,7 @@ def write_sog(
     texels["sh0"] = torch.column_stack([color_levels, 255 * splats.logit_opacities.sigmoid()])
     meta["sh0"] = _part("sh0", codebook=colors.tolist())
 
-    order, width = _morton_order(positions).cpu(), 4 * math.ceil(math.sqrt(splats.rows) / 4)
+    order, width = morton_order(positions).cpu(), 4 * math.ceil(math.sqrt(splats.rows) / 4)
     for name, values in texels.items():
         images[name] = _image(to_bytes(values.cpu()[order]), width)
     with ThreadPoolExecutor() as pool:
@@ -156,14 +157,6 @@ def _signed_log(values: Tensor) -> Tensor:
 
 def _part(*images: str, **fields: Any) -> dict[str, Any]:
     return {**fields, "files": [f"{name}.webp" for name in images]}
-
-
-def _morton_order(positions: Tensor) -> Tensor:
-    """Of 16-bit `positions [N, 3]`. Neighbours in space become neighbours in the images."""
-    codes = torch.zeros_like(positions)
-    for bit in range(16):
-        codes |= (positions >> bit & 1) << 3 * bit
-    return (codes[:, 0] | codes[:, 1] << 1 | codes[:, 2] << 2).argsort(stable=True)
 
 
 def _image(items: np.ndarray, items_a_row: int) -> np.ndarray:
