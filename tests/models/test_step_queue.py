@@ -280,6 +280,26 @@ def test_running_out_of_memory_frees_the_photos_and_then_the_queue(device, monke
     assert not summary["photos_on_gpu"] and module.data.grid == 1
 
 
+def test_a_new_shape_that_lacks_memory_gets_that_of_the_graphs(device, monkeypatch):
+    def needs_their_memory(self, plan, inputs):
+        if module._queue.holds_graphs and inputs.shape not in module._queue._entries:
+            refusals.append(plan)
+            raise torch.OutOfMemoryError
+        return entry(self, plan, inputs)
+
+    def masked_once(cache, index):
+        mask = torch.ones(24, 24, dtype=torch.bool) if index == later else None
+        return decoded(cache, index)._replace(mask=mask)
+
+    module, refusals = build(device, GRAPH), []
+    later, decoded = module.data.batch(2).views[0].photo_id, PhotoCache.__getitem__
+    monkeypatch.setattr(PhotoCache, "__getitem__", masked_once)
+    module, entry = build(device, GRAPH), step_queue.StepQueue._entry
+    monkeypatch.setattr(step_queue.StepQueue, "_entry", needs_their_memory)
+    take_steps(module, 3)
+    assert (len(refusals), module.summary()["launch"]["mode"], module.data.grid) == (1, "graph", 1)
+
+
 @pytest.mark.parametrize(("owner", "name"), [(Pixels, "map"), (data_module, "shrunk")])
 def test_photos_that_do_not_fit_after_all_come_from_ram(device, monkeypatch, owner, name):
     """Memory runs out as they move to the device, or as one is shrunk there."""

@@ -203,8 +203,9 @@ class SplatModule(RunModule):
                 return work(views)
             except redoable:
                 pass  # the exception holds the attempt's tensors until this block ends
+            is_relieved = self._queue.holds_graphs
             self._queue.release()
-            is_relieved = self.data.evict_photos() or self._queue.make_leaner(views)
+            is_relieved = is_relieved or self.data.evict_photos() or self._queue.make_leaner(views)
             torch.cuda.empty_cache()
             views = views if is_relieved else self._finer(views)
 

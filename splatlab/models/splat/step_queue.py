@@ -76,6 +76,11 @@ class StepQueue:
     def is_on(self) -> bool:
         return self.eager_reason is None
 
+    @property
+    def holds_graphs(self) -> bool:
+        """Their memory serves no other step, such as the first one of another shape."""
+        return any(entry.graph for entry in self._entries.values())
+
     def update(self, views: Sequence[View], batch: float) -> Tensor:
         """As `SplatModel.update`, but the losses too are final only after `settle`."""
         if len(self._unsettled) >= self._steps_read + _STEPS_BETWEEN_READINGS:
@@ -208,18 +213,19 @@ class StepQueue:
 
 
 class _SettlingState:
-    """Stands for the splats between two steps. Most steps' strategies never touch it."""
+    """Stands for the splats between two steps. Most steps' strategies never touch it.
 
-    _WANT_MEMORY = ("make_room", "reserve", "append", "remove", "sort")  # that the steps hold
+    One that wants more than the parameters is densifying, and needs the memory that graphs hold.
+    """
 
     def __init__(self, state: SplatState, queue: StepQueue) -> None:
         vars(self).update(_state=state, _queue=queue)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._WANT_MEMORY:
-            self._queue.release()
-        elif name not in ("count", "total"):
+        if name == "params":
             self._queue.settle()
+        elif name not in ("count", "total"):
+            self._queue.release()
         return getattr(self._state, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
