@@ -40,7 +40,8 @@ from splatlab.training.meters import Meters, Totals
 from splatlab.training.scenes import with_demo_size
 
 _MODEL_KEY = "_extra_state"  # torch's name in a state dict for what `get_extra_state` returns
-_LONGEST_BURST_SECONDS = 0.1  # so that the progress bar moves, and a signal is soon heard
+# The progress bar moves and a signal is heard only between bursts, but there a GPU stands idle.
+_LONGEST_BURST_SECONDS = 0.3
 
 
 class Model(Protocol):
