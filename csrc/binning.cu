@@ -7,8 +7,8 @@
 //
 // Large splats are often neighbours in memory, and a block full of them would outlast all others.
 // So bin_count only lists them, and that list is dealt out evenly to blocks of its own.
-#include "screen.cuh"
 #include "staged.cuh"
+#include "warp.cuh"
 
 constexpr int THREADS = 256, SCAN_THREADS = 1024, GROUP = 16;
 constexpr int LARGE_CELLS = 32;  // a splat is large if its bounding box covers about so many bins
@@ -71,12 +71,7 @@ __device__ __forceinline__ void for_overlaps(const ScreenSplat& splat, unsigned 
     const Span span = Span::of(splat, box);
     const int cells = is_large(splat) == LARGE ? span.cells : 0;
     if (!__syncthreads_or(cells)) return;
-    int end = cells, total = 0;
-#pragma unroll
-    for (int offset = 1; offset < 32; offset *= 2) {
-        const int before = __shfl_up_sync(ALL_LANES, end, offset);
-        if (lane >= offset) end += before;
-    }
+    int end = warp_prefix_sum(cells, lane), total = 0;
     if (lane == 31) shares.of_warps[warp] = end;
     __syncthreads();
 #pragma unroll
@@ -152,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_count(
     const unsigned listed = __ballot_sync(ALL_LANES, is_large(splat)) & touching_any;
     if (!listed) return;
     const int first = __shfl_sync(ALL_LANES, lane == 0 ? atomicAdd(large_count, __popc(listed)) : 0, 0);
-    if (listed >> lane & 1) large[first + __popc(listed & ((1u << lane) - 1))] = row;
+    if (listed >> lane & 1) large[first + lanes_before(listed, lane)] = row;
 }
 
 // The grid has a row of blocks for each tile.
@@ -186,12 +181,7 @@ extern "C" __global__ void __launch_bounds__(SCAN_THREADS) bin_ends(
     }
     if (threadIdx.x == 0) atomicMax(needed, (int)min(total, 0x7fffffffll));
     for (int bin = first + lane; bin - lane < last; bin += 32) {
-        int end = bin < last && total <= capacity ? counts[bin] : 0;
-#pragma unroll
-        for (int offset = 1; offset < 32; offset *= 2) {
-            const int lower = __shfl_up_sync(ALL_LANES, end, offset);
-            if (lane >= offset) end += lower;
-        }
+        const int end = warp_prefix_sum(bin < last && total <= capacity ? counts[bin] : 0, lane);
         if (bin < last) ends[bin] = total <= capacity ? before + end : 0;
         before += __shfl_sync(ALL_LANES, end, 31);
     }
@@ -209,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_scatter(
     const auto write_key = [&](int bin, const Candidate& s, unsigned peers) {
         int place = 0;
         if (lane == leader_of(peers)) place = ends[bin] - base - atomicAdd(counts + bin, -__popc(peers));
-        place = __shfl_sync(ALL_LANES, place, leader_of(peers)) + __popc(peers & ((1u << lane) - 1));
+        place = __shfl_sync(ALL_LANES, place, leader_of(peers)) + lanes_before(peers, lane);
         // Depths are positive, so their bits sort as they do; the row breaks ties.
         if (peers) keys[place] = (Key)__float_as_uint(s.depth) << 32 | s.row;
     };

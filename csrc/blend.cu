@@ -128,7 +128,7 @@ __device__ __forceinline__ void for_batches(const float4* splats, const int* ord
             row >= 0 && Ellipse::of(s).meets(x0 + pixels.left, y0 + pixels.top, PATCH, PATCH);
         const unsigned reaching = __ballot_sync(ALL_LANES, reaches);
         if (reaches)
-            ring[wrapped(first + waiting + __popc(reaching & ((1u << lane) - 1)))] = {
+            ring[wrapped(first + waiting + lanes_before(reaching, lane))] = {
                 s.x, s.y, -0.5f * LOG2_E * s.xx, -LOG2_E * s.xy, -0.5f * LOG2_E * s.yy,
                 __log2f(s.opacity), {s.r, s.g, s.b, s.depth}, fast_reciprocal(s.opacity), row};
         waiting += __popc(reaching);

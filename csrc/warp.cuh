@@ -8,6 +8,19 @@ __device__ __forceinline__ float warp_sum(float value) {
     return value;
 }
 
+// The sum of `value` over the lanes up to and including this one.
+__device__ __forceinline__ int warp_prefix_sum(int value, int lane) {
+#pragma unroll
+    for (int offset = 1; offset < 32; offset *= 2) {
+        const int before = __shfl_up_sync(ALL_LANES, value, offset);
+        if (lane >= offset) value += before;
+    }
+    return value;
+}
+
+// How many of `lanes` come before this one.
+__device__ __forceinline__ int lanes_before(unsigned lanes, int lane) { return __popc(lanes & ((1u << lane) - 1)); }
+
 // Sums each of N values over the warp in about N shuffles instead of 5 N: at each level the two
 // halves of the warp swap halves of their values. A lane returns the sum that `folded_index` names.
 template <int N, int OFFSET = 16>
