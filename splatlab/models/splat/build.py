@@ -25,9 +25,7 @@ from splatlab.ops.kernel import compile_in_background
 from splatlab.ops.variants import Kernels, Step
 from splatlab.schedule import Schedule
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.strategies.default import DefaultStrategy
-from splatlab.splats.strategies.guided import GuidedStrategy
-from splatlab.splats.strategies.mcmc import MCMCStrategy
+from splatlab.splats.strategies.hosted import BUILT_IN
 from splatlab.training.scenes import open_scene
 
 log = logging.getLogger(__name__)
@@ -98,7 +96,7 @@ def settled(config: RunConfig, kernels: Kernels) -> RunConfig:
 
     data, model = config.data, config.model
     # A user's class may assign float32 to the higher SH, or read Adam's moments.
-    is_ours = type(config.strategy) in (DefaultStrategy, GuidedStrategy, MCMCStrategy)
+    is_ours = type(config.strategy) in BUILT_IN
     compact = chosen(model.compact, is_ours and not model.half_sh_moments)
     lazy = chosen(model.lazy_sh, is_ours and not model.visible_only)
     return replace(

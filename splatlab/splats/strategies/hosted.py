@@ -19,15 +19,15 @@ from splatlab.splats.strategies.mcmc import MCMCStrategy
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_BUILT_IN = (DefaultStrategy, GuidedStrategy, MCMCStrategy)
+BUILT_IN = (DefaultStrategy, GuidedStrategy, MCMCStrategy)
 
 
 def works_on_shards(strategy: Strategy) -> bool:
     """Whether it is built in, or a subclass that replaces no method that edits the splats."""
-    private = {n for cls in _BUILT_IN for n, v in vars(cls).items() if n[0] == "_" and callable(v)}
+    private = {n for cls in BUILT_IN for n, v in vars(cls).items() if n[0] == "_" and callable(v)}
     editing = {"setup", "after_step", *(name for name in private if not name.endswith("__"))}
     for cls in type(strategy).__mro__:
-        if cls in _BUILT_IN:
+        if cls in BUILT_IN:
             return True
         if editing & vars(cls).keys():
             return False
