@@ -88,10 +88,11 @@ def test_our_weighing(kernel_device, used):
     check_weighing(rasterizers.cuda_rasterizer, kernel_device, used)
 
 
-def test_the_unbatched_backward_pass(kernel_device):
+@pytest.mark.parametrize(("channels", "used"), list(zip(ALL_CHANNELS, [1, 2], strict=True)))
+def test_the_unbatched_backward_pass(kernel_device, channels, used):
     unbatched = partial(rasterizers.cuda_rasterizer, batched=False)
-    check(unbatched, kernel_device, ALL_CHANNELS[1], grid_boxes(CAMERA, 2))
-    check_weighing(unbatched, kernel_device, used=1)
+    check(unbatched, kernel_device, channels, grid_boxes(CAMERA, 2))
+    check_weighing(unbatched, kernel_device, used)
 
 
 @pytest.mark.gpu
