@@ -1,8 +1,8 @@
-// Lists for each 16x16 bin of a tile the splats that reach it, from front to back.
+// Lists for each 16x16 bin of a tile the splats that reach it.
 //
 // bin_count runs once for a group of tiles. It counts each bin's overlaps, and marks the splats
 // that touch each tile, so that the later passes read only those. After a prefix sum, bin_scatter
-// writes (depth, row) keys bin by bin, and bin_sort orders each bin in shared memory.
+// writes (depth, row) keys bin by bin, and bin_sort.cu orders each bin.
 // For the host not to wait for the counts, bin_ends takes the prefix sum and checks that they fit.
 //
 // Large splats are often neighbours in memory, and a block full of them would outlast all others.
@@ -12,7 +12,6 @@
 
 constexpr int THREADS = 256, SCAN_THREADS = 1024, GROUP = 16;
 constexpr int LARGE_CELLS = 32;  // a splat is large if its bounding box covers about so many bins
-constexpr int SORT_THREADS = 512, SORT_CHUNK = 2048;
 using Key = unsigned long long;
 
 struct Boxes {
@@ -127,11 +126,13 @@ __device__ __forceinline__ void count_overlaps(const ScreenSplat& splat, int4 bo
 // set bits of each word of marks.
 // marks: [tiles, words], a bit for each splat.
 // large: [count], the rows of those that are left to bin_count_large; `large_count` is zeroed.
+// `length`, if given, says how many of the `count` rows are in use.
 extern "C" __global__ void __launch_bounds__(THREADS) bin_count(
-    const float4* splats, long long count, const __grid_constant__ Boxes boxes, int tiles, int bins,
-    int words, int stride, int* counts, int* marks, int* large, int* large_count) {
+    const float4* splats, long long count, const int* length, const __grid_constant__ Boxes boxes, int tiles,
+    int bins, int words, int stride, int* counts, int* marks, int* large, int* large_count) {
     const int lane = threadIdx.x % 32;
     const long long row = (long long)blockIdx.x * THREADS + threadIdx.x, word = row / 32;
+    if (length) count = min(count, (long long)*length);
     const ScreenSplat splat = row < count ? load_splat(splats, row) : ScreenSplat{};
     unsigned touching_any = 0;
     for (int tile = 0; tile < tiles; ++tile) {
@@ -210,89 +211,4 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_scatter(
     const long long row = (long long)(blockIdx.x - large_blocks) * THREADS + threadIdx.x, word = row / 32;
     const bool touches = word < words && marks[word] >> lane & 1;
     for_overlaps<false>(touches ? load_splat(splats, row) : ScreenSplat{}, row, box, write_key);
-}
-
-// How many of `length` sorted keys are below `key`.
-__device__ __forceinline__ int rank_in_chunk(const Key* sorted, int length, Key key) {
-    int below = 0;
-    for (int step = SORT_CHUNK; step > 0; step /= 2)
-        if (below + step <= length && sorted[below + step - 1] < key) below += step;
-    return below;
-}
-
-// The same where `length` is a power of two, which needs no test for the end.
-__device__ __forceinline__ int rank_in_run(const Key* sorted, int length, Key key) {
-    int below = 0;  // in bytes, so that a step is a load, a comparison and an addition
-    const auto at = [&](int ahead) { return ((const Key*)((const char*)sorted + below))[ahead]; };
-#pragma unroll
-    for (int step = length / 2; step > 0; step /= 2)
-        if (at(step - 1) < key) below += step * (int)sizeof(Key);
-    return below / (unsigned)sizeof(Key) + (at(0) < key);
-}
-
-// Merge sort in which each key finds its own place, which works because no two are equal.
-__device__ __forceinline__ const Key* sort_chunk(const Key* keys, int length, Key* from, Key* to) {
-    constexpr int FIRST_RUN = 16;
-    const int padded = length > FIRST_RUN ? 2 << (31 - __clz(length - 1)) : FIRST_RUN;
-    for (int i = threadIdx.x; i < padded; i += SORT_THREADS) from[i] = to[i] = i < length ? keys[i] : ~0ull;
-    __syncthreads();
-    for (int i = threadIdx.x; i < length; i += SORT_THREADS) {
-        const Key key = to[i];
-        const int start = i & -FIRST_RUN;
-        int place = start;
-#pragma unroll
-        for (int j = 0; j < FIRST_RUN; ++j) place += to[start + j] < key;
-        from[place] = key;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int run = FIRST_RUN; run < SORT_CHUNK; run *= 2) {
-        if (run >= length) break;
-        for (int i = threadIdx.x; i < length; i += SORT_THREADS) {
-            const Key key = from[i];
-            const int other = (i & -run) ^ run;
-            to[(i & ~run) + rank_in_run(from + other, run, key)] = key;
-        }
-        __syncthreads();
-        Key* const merged = to;
-        to = from, from = merged;
-    }
-    return from;
-}
-
-// A block for each bin. `order` gets the splats' rows or, if `marks` is given, their places among
-// the marked splats; `mark_ends` is the prefix sum of the marks, which starts from `mark_base`.
-extern "C" __global__ void __launch_bounds__(SORT_THREADS) bin_sort(
-    unsigned long long* keys, const int* ends, int base, const int* marks, const int* mark_ends,
-    int mark_base, int* starts, int* order) {
-    __shared__ Key buffers[2][SORT_CHUNK];
-    const int start = blockIdx.x ? ends[blockIdx.x - 1] - base : 0;
-    const int length = ends[blockIdx.x] - base - start;
-    if (threadIdx.x == 0) starts[blockIdx.x] = start;
-    keys += start;
-    const auto emit = [&](int place, Key key) {
-        const unsigned row = (unsigned)key, word = row / 32;
-        order[start + place] =
-            marks ? mark_ends[word] - mark_base - __popc((unsigned)marks[word] >> row % 32) : row;
-    };
-
-    for (int first = 0; first < length; first += SORT_CHUNK) {
-        const int size = min(SORT_CHUNK, length - first);
-        const Key* sorted = sort_chunk(keys + first, size, buffers[0], buffers[1]);
-        for (int i = threadIdx.x; i < size; i += SORT_THREADS) {
-            if (length <= SORT_CHUNK) emit(i, sorted[i]);
-            else keys[first + i] = sorted[i];
-        }
-        __syncthreads();
-    }
-    if (length <= SORT_CHUNK) return;
-    // A crowded bin: a key's place is the sum of its ranks in all the sorted chunks.
-    for (int i = threadIdx.x; i < length; i += SORT_THREADS) {
-        const Key key = keys[i];
-        int place = i % SORT_CHUNK;
-        for (int first = 0; first < length; first += SORT_CHUNK)
-            if (first != (i & -SORT_CHUNK))
-                place += rank_in_chunk(keys + first, min(SORT_CHUNK, length - first), key);
-        emit(place, key);
-    }
 }

@@ -34,14 +34,14 @@ struct Response {
     }
 
     __device__ float gain(int channel, float2 radial) const {
-        return expf(log_gain[channel] + falloff[0] * radial.x + falloff[1] * radial.y);
+        return fast_exp2(LOG2_E * (falloff[0] * radial.x + falloff[1] * radial.y + log_gain[channel]));
     }
 };
 
 __device__ __forceinline__ float2 radial_basis(const Window& window, int column, int row) {
     const float w = window.width, h = window.height;
     const float x = 2 * (window.x0 + column) + 1 - w, y = 2 * (window.y0 + row) + 1 - h;
-    const float u = (x * x + y * y) / (w * w + h * h);
+    const float u = (x * x + y * y) * fast_reciprocal(w * w + h * h);
     return make_float2(u - 1.f / 3.f, 4.f * (u * (u - 0.8f) + 0.107f));
 }
 

@@ -1,5 +1,6 @@
 // Screen splats and warp helpers. splatlab/ops/screen.py defines the same layout and constants.
 #pragma once
+#include "fast_math.cuh"
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int BIN = 16;  // side of a bin in pixels
@@ -37,8 +38,9 @@ struct Ellipse {
     float x, y, xx, xy, yy, limit;
 
     __device__ static Ellipse of(const ScreenSplat& s) {
+        constexpr float LN_255 = 5.5412635f;
         // The margin covers the rounding of alpha itself.
-        const float limit = __fmaf_rn(2.f, __logf(__fmul_rn(s.opacity, 255.f)), 0.01f);
+        const float limit = __fmaf_rn(2.f / LOG2_E, fast_log2(s.opacity), 2.f * LN_255 + 0.01f);
         return {s.x, s.y, s.xx, s.xy, s.yy, limit};
     }
 
@@ -52,8 +54,8 @@ struct Ellipse {
         const float x0 = __fadd_rn(left + 0.5f, -x), x1 = __fadd_rn(x0, width - 1.f);
         const float y0 = __fadd_rn(top + 0.5f, -y), y1 = __fadd_rn(y0, height - 1.f);
         const float near_x = clamped(0.f, x0, x1), near_y = clamped(0.f, y0, y1);
-        const float best_y = clamped(__fdividef(__fmul_rn(-xy, near_x), yy), y0, y1);
-        const float best_x = clamped(__fdividef(__fmul_rn(-xy, near_y), xx), x0, x1);
+        const float best_y = clamped(__fmul_rn(__fmul_rn(-xy, near_x), fast_reciprocal(yy)), y0, y1);
+        const float best_x = clamped(__fmul_rn(__fmul_rn(-xy, near_y), fast_reciprocal(xx)), x0, x1);
         return fminf(distance(near_x, best_y), distance(best_x, near_y)) <= limit;
     }
 };

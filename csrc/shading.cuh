@@ -55,7 +55,7 @@ struct Shading {
                                        int degree) {
 #pragma unroll
         for (int i = 0; i < 3; ++i) unit[i] = p[MEAN + i] - eye[i], color[i] = SH_DC * p[DC + i] + 0.5f;
-        per_distance = rsqrtf(fmaxf(dot3(unit, unit), 1e-24f));
+        per_distance = fast_rsqrt(fmaxf(dot3(unit, unit), 1e-24f));
 #pragma unroll
         for (int i = 0; i < 3; ++i) unit[i] *= per_distance;
         for_basis(degree, unit, [&](int k, float value, float, float, float) {

@@ -1,4 +1,4 @@
-// Adam for the higher SH, in each of the ways that they are stored. Reference: splats/sh_adam.py.
+// Adam for the higher SH, in each of the ways that they are stored. Reference: splats/lazy_adam.py.
 //
 // A `RestAdam` stages the warp's rows `due`, lets each thread read its `coefficients`, and steps
 // them by that thread's gradient, after making up for the steps that its splat has `skipped`.
@@ -13,7 +13,7 @@
 #define VISIBLE_ONLY 0  // Adam leaves unseen splats alone
 #endif
 #ifndef LAZY
-#define LAZY 0  // sh_rest of an unseen splat skips steps, and makes them up later
+#define LAZY 0  // an unseen splat skips steps, and makes them up later
 #endif
 
 using RestGradient = float[REST > 0 ? REST : 1];
@@ -25,15 +25,14 @@ struct RestState {
 
 #if COMPACT
 
-// These two use different bits of `dither`. float16 drops the last 13 of a float's mantissa.
+// float16 drops the last 13 bits of a float's mantissa.
 __device__ __forceinline__ __half rounded_half(float value, unsigned dither) {
     return __float2half_rn(__uint_as_float((__float_as_uint(value) + (dither >> 19)) & ~0x1fffu));
 }
 
 __device__ __forceinline__ signed char rounded_code(float value, unsigned dither) {
-    // From 1/512 to 511/512, so that an error in the last place cannot take a code past 127.
-    const float chance = __uint_as_float(0x3f804000u | (dither << 4 & 0x7f8000u)) - 1.f;
-    return __float2int_rd(value + chance);
+    // The sum's last two bytes are the value in 256ths, which spares a slow conversion.
+    return (__float_as_uint(value + 49152.f) + (dither >> 24)) >> 8;
 }
 
 struct RestAdam {
@@ -85,9 +84,9 @@ struct RestAdam {
             largest = fmaxf(largest, fabsf(values[k]));
         }
         avg_sq *= coasting.keep2;
-        avg_sq += adam.forget2 * (squares / active - avg_sq);
+        avg_sq += adam.forget2 * (squares * fast_reciprocal(active) - avg_sq);
         const float rate = adam.rates[5] * adam.direction(1.f, avg_sq);
-        const float per_scale = largest > 1e-30f ? 127.f / largest : 0.f;
+        const float per_scale = largest > 1e-30f ? 127.f * fast_reciprocal(largest) : 0.f;
         Dither dither(2 * row + 1, adam.number);
         constexpr int AHEAD = 15;  // the compiler moves no load past a store that might alias it
 #pragma unroll
@@ -195,10 +194,7 @@ struct RestAdam {
         const int row = Run::row_of(element);
         if ((LAZY || VISIBLE_ONLY) && !(due >> row & 1)) return;
         float avg = exp_avg, avg_sq = exp_avg_sq;
-        if (LAZY) {
-            param -= adam.rates[5] * coasting[row].travel * adam.direction(avg, avg_sq);
-            avg *= coasting[row].keep1, avg_sq *= coasting[row].keep2;
-        }
+        if (LAZY) coasting[row].make_up(adam, param, avg, avg_sq, adam.rates[5]);
         adam.step(param, avg, avg_sq, grad, adam.rates[5]);
         const unsigned dither = Dither(run.start / 4 + piece, adam.number).bits;
         exp_avg = stored(avg, dither), exp_avg_sq = stored(avg_sq, dither);

@@ -43,7 +43,7 @@ __device__ __forceinline__ float dot3(const float* a, const float* b) {
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+__device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-LOG2_E * x)); }
 
 // Activated parameters.
 struct Shape {
@@ -52,9 +52,9 @@ struct Shape {
     __device__ __forceinline__ explicit Shape(const Base& p) {
         opacity = sigmoid(p[LOGIT]);
         const float length2 = p[QUAT] * p[QUAT] + dot3(p + QUAT + 1, p + QUAT + 1);
-        per_quat_length = rsqrtf(fmaxf(length2, 1e-24f));
+        per_quat_length = fast_rsqrt(fmaxf(length2, 1e-24f));
 #pragma unroll
-        for (int i = 0; i < 3; ++i) scale[i] = expf(p[LOG_SCALE + i]);
+        for (int i = 0; i < 3; ++i) scale[i] = fast_exp2(LOG2_E * p[LOG_SCALE + i]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) quat[i] = p[QUAT + i] * per_quat_length;
         const float w = quat[0], x = quat[1], y = quat[2], z = quat[3];
@@ -103,12 +103,13 @@ struct Footprint {
     bool follows[2];       // whether the Jacobian still follows the centre
     float jacobian[2][3];  // pixels per world unit
     float spread[2][3];    // the 2D covariance is spread times its transpose
-    float xx, xy, yy, determinant, sharpness;  // before dilation; after it; the ratio of the two
+    float xx, xy, yy;      // before dilation
+    float determinant, per_determinant, sharpness;  // after it; the share of that from before
 
     __device__ __forceinline__ Footprint(const Base& p, const Shape& shape, const float* pose,
                                          const Lens& lens) {
         depth = dot3(pose + 8, p + MEAN) + pose[11];
-        per_depth = 1.f / depth;
+        per_depth = fast_reciprocal(depth);
 #pragma unroll
         for (int axis = 0; axis < 2; ++axis) {
             const float* row = pose + 4 * axis;
@@ -129,21 +130,22 @@ struct Footprint {
                                 a[0] * b[1] - a[1] * b[0]};
         const float sharp = dot3(cross, cross);
         determinant = sharp + DILATION * (xx + yy + DILATION);
-        sharpness = sharp / determinant;
+        per_determinant = fast_reciprocal(determinant);
+        sharpness = sharp * per_determinant;
     }
 
     // All but the colour. The radii are zero if the camera does not see the splat.
     __device__ __forceinline__ ScreenSplat on_screen(const Shape& shape, const Lens& lens,
                                                      bool antialiased) const {
-        const float opacity = shape.opacity * (antialiased ? sqrtf(sharpness) : 1.f);
-        const float sigmas2 = clamped(2.f * logf(opacity / MIN_ALPHA), 0.f, MAX_SIGMAS * MAX_SIGMAS);
-        const float rx = ceilf(sqrtf(sigmas2 * (xx + DILATION)));
-        const float ry = ceilf(sqrtf(sigmas2 * (yy + DILATION)));
+        const float opacity = shape.opacity * (antialiased ? fast_sqrt(sharpness) : 1.f);
+        const float sigmas2 = clamped(2.f / LOG2_E * fast_log2(opacity * (1.f / MIN_ALPHA)), 0.f, MAX_SIGMAS * MAX_SIGMAS);
+        const float rx = ceilf(fast_sqrt(sigmas2 * (xx + DILATION)));
+        const float ry = ceilf(fast_sqrt(sigmas2 * (yy + DILATION)));
         const bool seen = depth >= NEAR_PLANE && determinant < 1e37f && rx > 0 && ry > 0 &&
                           center[0] + rx > 0 && center[0] - rx < lens.size[0] &&
                           center[1] + ry > 0 && center[1] - ry < lens.size[1];
         if (!seen) return {};
-        const float per = 1.f / determinant;
+        const float per = per_determinant;
         return {center[0], center[1], (yy + DILATION) * per, -xy * per, (xx + DILATION) * per,
                 opacity,   0.f,       0.f,                   0.f,       depth, rx, ry};
     }
@@ -152,15 +154,15 @@ struct Footprint {
     __device__ __forceinline__ void backward(const Base& p, const Shape& shape, const float* pose,
                                              const Lens& lens, bool antialiased,
                                              const ScreenSplat& d, Base& grad, float* d_pose) const {
-        const float per = 1.f / determinant;
+        const float per = per_determinant;
         const float a = (yy + DILATION) * per, b = -xy * per, c = (xx + DILATION) * per;
         float d_xx = -(a * a * d.xx + a * b * d.xy + b * b * d.yy);
         float d_yy = -(b * b * d.xx + b * c * d.xy + c * c * d.yy);
         float d_xy = -(2 * a * b * d.xx + (a * c + b * b) * d.xy + 2 * b * c * d.yy);
         float d_opacity = d.opacity;
         if (antialiased) {
-            const float compensation = sqrtf(sharpness);
-            const float d_sharpness = d.opacity * shape.opacity * 0.5f / compensation;
+            const float compensation = fast_sqrt(sharpness);
+            const float d_sharpness = d.opacity * shape.opacity * 0.5f * fast_reciprocal(compensation);
             d_xx += d_sharpness * (yy * per - sharpness * a);
             d_yy += d_sharpness * (xx * per - sharpness * c);
             d_xy += d_sharpness * 2 * b * (1 - sharpness);

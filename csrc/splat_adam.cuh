@@ -11,13 +11,7 @@ struct Adam {
 
     __device__ __forceinline__ float direction(float avg, float avg_sq) const {
         // The exact root and quotient have slow paths for zeros and denormals, which abound here.
-        float root;
-#ifdef __CUDA_ARCH__
-        asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(avg_sq));
-#else
-        root = sqrtf(avg_sq);
-#endif
-        return __fdividef(avg, root * per_root_correction + eps);
+        return avg * fast_reciprocal(fast_sqrt(avg_sq) * per_root_correction + eps);
     }
 
     __device__ __forceinline__ void step(float& param, float& avg, float& avg_sq, float grad,
@@ -35,12 +29,18 @@ struct Coasting {
 
     __device__ __forceinline__ static Coasting of(const Adam& adam, int steps) {
         const float beta1 = 1.f - adam.forget1, beta2 = 1.f - adam.forget2;
-        const float slowing = fminf(beta1 * rsqrtf(beta2), 1.f);
+        const float slowing = fminf(beta1 * fast_rsqrt(beta2), 1.f);
         Coasting total = {0.f, 1.f, 1.f};
 #pragma unroll 1
         for (int i = 0; i < steps; ++i)
             total = {slowing * (1.f + total.travel), beta1 * total.keep1, beta2 * total.keep2};
         return total;
+    }
+
+    __device__ __forceinline__ void make_up(const Adam& adam, float& param, float& avg, float& avg_sq,
+                                            float rate) const {
+        param -= rate * travel * adam.direction(avg, avg_sq);
+        avg *= keep1, avg_sq *= keep2;
     }
 };
 

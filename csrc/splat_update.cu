@@ -1,6 +1,7 @@
 // From screen gradients to updated splats in one pass: projection and SH backward, the pose
 // gradient, densification statistics, regularisers, Adam and MCMC noise. No parameter's gradient
 // reaches global memory. Reference: the stock backend, splats/stock.py.
+#include "seen.cuh"
 #include "shading_adam.cuh"
 #include "warp.cuh"
 
@@ -11,11 +12,31 @@
 #define FROZEN 0  // only the pose gradient is wanted
 #endif
 
-constexpr int MAX_SKIPPED = 31;  // as in splats/sh_adam.py
+constexpr int MAX_SKIPPED = 31;  // as in splats/lazy_adam.py
 
 struct View {
     Lens lens;
     float stat_scale[2];
+};
+
+// Any may be null. `fused` has the norm of one of the two gradients, and the number of views.
+struct Statistics {
+    float2* fused;
+    float *gradient, *weight, *error, *radius;
+
+    // Nobody else adds to these, but an atomic need not wait for the old value.
+    __device__ __forceinline__ void add(long long row, const float* scale, bool absgrad, const ScreenSplat& d,
+                                        const float2* weighed, const float4* splat) const {
+        const auto norm = [&](float x, float y) {
+            x *= scale[0], y *= scale[1];
+            return finite_or_zero(fast_sqrt(x * x + y * y));
+        };
+        atomic_add(fused + row, make_float2(absgrad ? norm(d.radius_x, d.radius_y) : norm(d.x, d.y), 1.f));
+        if (gradient) atomicAdd(gradient + row, norm(d.x, d.y));
+        if (weight) atomicAdd(weight + row, finite_or_zero(weighed->x));
+        if (error) atomicAdd(error + row, finite_or_zero(weighed->y));
+        if (radius) radius[row] = fmaxf(radius[row], fmaxf(splat[2].z, splat[2].w));
+    }
 };
 
 #if COMPACT
@@ -35,7 +56,7 @@ __device__ __forceinline__ void store_moment(const Moments& moment, long long ro
 
 __device__ __forceinline__ void step_base(const Moments& exp_avg, const Moments& exp_avg_sq,
                                           long long row, const Adam& adam, const Shape& shape,
-                                          const Base& grad, Base& p) {
+                                          const Coasting& coasting, const Base& grad, Base& p) {
     const float size = finite_or_zero(shape.scale[0] + shape.scale[1] + shape.scale[2]) * (1.f / 3.f);
     Base avg, avg_sq;
     load_base(exp_avg, row, avg);
@@ -44,6 +65,7 @@ __device__ __forceinline__ void step_base(const Moments& exp_avg, const Moments&
     for (int i = 0; i < BASE; ++i) {
         const int field = (i >= LOG_SCALE) + (i >= QUAT) + (i >= LOGIT) + (i >= DC);
         const float rate = adam.rates[field] + (field == 0 ? adam.means_per_size * size : 0.f);
+        if (LAZY) coasting.make_up(adam, p[i], avg[i], avg_sq[i], rate);
         adam.step(p[i], avg[i], avg_sq[i], finite_or_zero(grad[i]), rate);
     }
     Dither dither(2 * row, adam.number);
@@ -92,40 +114,55 @@ __device__ __forceinline__ void add_over_warp(const float (&values)[N], float* t
     if (index >= 0 && sum != 0.f) atomicAdd(totals + index, sum);
 }
 
-// splats, grads: [views, count, 12]. d_poses gathers [views, 4, 4] and then the positions'
-// [views, 3]. stats, noise and d_poses may be null, and so may any tensor of `extra`.
-// `exp_avg_scale` is for COMPACT, and `skipped_steps` for LAZY.
+// masks, ends: [views, words], as in `Seen`. splats, grads: [views, capacity, 12], and `weighed`
+// likewise. Each of the `pose_copies` rows of d_poses gathers a share of [views, 4, 4] and then of the
+// positions' [views, 3], since atomics on one address take turns. weighed, noise and
+// d_poses may be null, and so may any tensor of `extra`.
+// `exp_avg_scale` is for COMPACT, and `skipped_steps` and `all_waits` for LAZY: without the latter,
+// only the higher SH of an unseen splat wait.
 // `staged_adam`, if given, replaces `given_adam`, so that a replayed launch takes another step.
 extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     Fields params, Moments exp_avg, Moments exp_avg_sq, float* exp_avg_scale,
-    unsigned char* skipped_steps, float2* stats, Fields extra, long long count, Adam given_adam,
-    const Adam* staged_adam, int views, const View* view_table, const float* poses, const float* eyes,
-    const float4* splats, const float4* grads, int degree, bool antialiased, bool absgrad,
-    const float* noise, const float* skip, float* d_poses, float* penalty_total) {
+    unsigned char* skipped_steps, bool all_waits, Statistics statistics, Fields extra, long long count,
+    Adam given_adam, const Adam* staged_adam, int views, const View* view_table, const float* poses,
+    const float* eyes, const int* masks, const int* ends, int capacity, const float4* splats,
+    const float4* grads, const float2* weighed, int degree, bool antialiased, bool absgrad,
+    const float* noise, const float* skip, int pose_copies, float* d_poses, float* penalty_total) {
     __shared__ RestAdam::Shared shared;
-    if (*skip != 0.f) return;
-    const long long row = (long long)blockIdx.x * ROWS + threadIdx.x;
+    const long long row = (long long)blockIdx.x * ROWS + threadIdx.x, words = (count + 31) / 32;
+    if (row / 32 >= words) return;
     const bool exists = row < count;
-    const auto sees = [&](int view) { return exists && splats[3 * (view * count + row) + 2].z > 0; };
+    const auto place_in = [&](int view) {
+        const int place = Seen{masks, ends}.place(view * words + row / 32);
+        return place < 0 ? -1ll : (long long)view * capacity + place;
+    };
     const auto read_adam = [&] {  // where it is needed, so that it holds no registers until then
         Adam adam = given_adam;
         if (staged_adam) adam = *staged_adam;
         return adam;
     };
 
+    const float* extra_rest = EXTRA_GRADS ? (const float*)extra.sh_rest : nullptr;
+    const int skipped = LAZY && exists ? skipped_steps[row] : 0;
+    const long long first_place = place_in(0);
+    if (*skip != 0.f) return;
+    bool seen = first_place >= 0;
+    for (int view = 1; view < views; ++view) seen |= place_in(view) >= 0;
+    const bool waits = !seen && (VISIBLE_ONLY || FROZEN || (LAZY && skipped < MAX_SKIPPED && !extra_rest));
+    if (LAZY && exists && (waits || skipped)) skipped_steps[row] = waits ? skipped + 1 : 0;
+    const bool steps = exists && !(waits && (VISIBLE_ONLY || FROZEN || all_waits));
+    if ((FROZEN || all_waits) && !__any_sync(ALL_LANES, steps)) return;
+
+    if (d_poses) d_poses += blockIdx.x % pose_copies * 32 * views;
     Base p = {}, grad = {};
     if (exists) load_base(params, row, p);
-    const int skipped = LAZY && exists ? skipped_steps[row] : 0;
-    if (exists && !FROZEN && !VISIBLE_ONLY) prefetch(exp_avg, row), prefetch(exp_avg_sq, row);
-    bool seen = false;
-    for (int view = 0; view < views; ++view) seen |= sees(view);
-    if (seen) prefetch(grads + 3 * row), prefetch(grads + 3 * row + 2);
+    if (steps && !FROZEN) prefetch(exp_avg, row), prefetch(exp_avg_sq, row);
+    if (first_place >= 0) prefetch(grads + 3 * first_place), prefetch(grads + 3 * first_place + 2);
+    if (first_place >= 0 && weighed) prefetch(weighed + first_place);
 
     // Colour comes first, and is done with its registers before geometry needs them.
-    const float* extra_rest = EXTRA_GRADS ? (const float*)extra.sh_rest : nullptr;
     // At degree 0 the higher SH have no gradient and no moments yet, so Adam would not move them.
     const bool steps_rest = REST > 0 && (degree > 0 || extra_rest);
-    const bool waits = !seen && (VISIBLE_ONLY || FROZEN || (LAZY && skipped < MAX_SKIPPED && !extra_rest));
     const unsigned due = __ballot_sync(ALL_LANES, steps_rest && exists && !waits);
     RestAdam rest(shared, {params.sh_rest, exp_avg.sh_rest, exp_avg_sq.sh_rest, exp_avg_scale}, count, row, due);
     if (due) rest.stage(!FROZEN);
@@ -137,8 +174,8 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
 #pragma unroll 1
     for (int view = 0; view < views; ++view) {
         float d_eye[3] = {};
-        if (sees(view)) {
-            ScreenSplat d = load_splat(grads, view * count + row);
+        if (const long long place = place_in(view); place >= 0) {
+            ScreenSplat d = load_splat(grads, place);
             d.r = finite_or_zero(d.r), d.g = finite_or_zero(d.g), d.b = finite_or_zero(d.b);
             Shading(p, rest.coefficients(), eyes + 3 * view, degree)
                 .backward(rest.coefficients(), degree, d, grad, d_rest, d_eye);
@@ -146,23 +183,19 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
         if (d_poses) add_over_warp(d_eye, d_poses + 16 * views + 3 * view);
     }
     if (!FROZEN && due) rest.step(read_adam(), d_rest, extra_rest ? REST : 3 * degree * (degree + 2), skipped);
-    if (LAZY && steps_rest && exists) skipped_steps[row] = waits ? skipped + 1 : 0;
 
     const Shape shape(p);
-    float2 new_stats = make_float2(0.f, 0.f);
 #pragma unroll 1
     for (int view = 0; view < views; ++view) {
         float d_pose[12] = {};  // three rows of the matrix
-        if (sees(view)) {
-            const ScreenSplat d = load_splat(grads, view * count + row);
+        if (const long long place = place_in(view); place >= 0) {
+            const ScreenSplat d = load_splat(grads, place);
             const View camera = view_table[view];
             const float* pose = poses + 16 * view;
             Footprint(p, shape, pose, camera.lens)
                 .backward(p, shape, pose, camera.lens, antialiased, d, grad, d_pose);
-            const float x = camera.stat_scale[0] * (absgrad ? d.radius_x : d.x);
-            const float y = camera.stat_scale[1] * (absgrad ? d.radius_y : d.y);
-            new_stats.x += finite_or_zero(sqrtf(x * x + y * y));
-            new_stats.y += 1.f;
+            if (!FROZEN && statistics.fused)
+                statistics.add(row, camera.stat_scale, absgrad, d, weighed + place, splats + 3 * place);
         }
         if (d_poses) add_over_warp(d_pose, d_poses + 16 * view);
     }
@@ -184,10 +217,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
         if (threadIdx.x % 32 == 0) atomicAdd(penalty_total, penalty);
     }
     if (!exists) return;
-    const bool steps = !VISIBLE_ONLY || seen;
-    if (steps) step_base(exp_avg, exp_avg_sq, row, adam, shape, grad, p);
+    if (steps) step_base(exp_avg, exp_avg_sq, row, adam, shape, Coasting::of(adam, all_waits ? skipped : 0), grad, p);
     if (noise) add_noise(noise + 3 * row, p);
     if (steps || noise) store_base(params, row, p);
-    // Nobody else adds to these, but an atomic need not wait for the old value.
-    if (stats && seen) atomicAdd(&stats[row].x, new_stats.x), atomicAdd(&stats[row].y, new_stats.y);
 }

@@ -2,6 +2,15 @@
 #pragma once
 #include "screen.cuh"
 
+// One instruction where the GPU has it.
+__device__ __forceinline__ void atomic_add(float2* target, float2 value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(target)), "f"(value.x), "f"(value.y));
+#else
+    atomicAdd(&target->x, value.x), atomicAdd(&target->y, value.y);
+#endif
+}
+
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
     for (int offset = 16; offset > 0; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);

@@ -3,4 +3,4 @@ hydra:
   sweeper:
     params:
       seed: 0,1
-      +fusion: none,loss,binning,step,raster,compact,lazy,queued,graph,photos,batched
+      +fusion: none,loss,binning,step,raster,morton,compact,lazy,queued,graph,photos,tensor_cores

@@ -1,7 +1,7 @@
 # @package _global_
 # Adds the compact state.
 defaults:
-  - raster
+  - morton
 
 model:
   compact: true

@@ -1,7 +1,7 @@
 # @package _global_
-# Adds lazy updates of the higher SH.
+# Adds lazy updates of unseen splats.
 defaults:
   - compact
 
 model:
-  lazy_sh: true
+  lazy: true

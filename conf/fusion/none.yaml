@@ -4,11 +4,12 @@
 kernels:
   preset: stock
   launch: eager
-  batched_backward: false
+  tensor_cores: false
+  morton_order: false
 
 model:
   compact: false
-  lazy_sh: false
+  lazy: false
 
 data:
   photos_on_gpu: false

@@ -17,10 +17,11 @@ data:
 kernels:
   prefer_cuda_raster: true
   launch: graph
+  tensor_cores: null
 
 model:
   compact: null
-  lazy_sh: null
+  lazy: null
   seeds:
     stereo: true
     backdrop: true

@@ -80,8 +80,8 @@ class SplatConfig:
     visible_only: bool = field(default=False, metadata=SPLATS)
     # Under 300 bytes of training state a splat, in place of about 720. None: where it can.
     compact: bool | None = field(default=False, metadata=SPLATS)
-    # The higher SH of unseen splats skip Adam's steps, and make them up later. None: likewise.
-    lazy_sh: bool | None = field(default=False, metadata=SPLATS)
+    # Unseen splats skip Adam's steps, and make them up later. None: likewise.
+    lazy: bool | None = field(default=False, metadata=SPLATS)
     init_ply: str | None = None  # start from these splats instead of the scene's points
     seeds: SeedConfig = field(default_factory=SeedConfig, metadata=SPLATS)
     # And white balance, for each photo.
@@ -102,8 +102,8 @@ class SplatConfig:
         require_within(self, "model", depth_weight=NOT_NEGATIVE, background_noise=(0, 1))
         require_within(self, "model", clearance=(0, 1), max_angular_size=(1e-3, math.inf))
         require(
-            not (self.lazy_sh and self.visible_only),
-            "model.lazy_sh makes up the steps that model.visible_only drops: choose one.",
+            not (self.lazy and self.visible_only),
+            "model.lazy makes up the steps that model.visible_only drops: choose one.",
         )
 
     @property

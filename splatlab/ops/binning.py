@@ -20,14 +20,14 @@ from splatlab.ops.screen import check_rows
 
 BIN = 16
 
-_THREADS, _SCAN_THREADS, _SORT_THREADS = 256, 1024, 512
+_THREADS, _SCAN_THREADS, _SORT_THREADS = 256, 1024, 256
 _GROUP = 16  # tiles counted together; each costs 12 bytes for 32 splats
 _MOST_LARGE_BLOCKS = 1024
 _COUNT = Kernel("binning.cu", "bin_count")
 _COUNT_LARGE = Kernel("binning.cu", "bin_count_large")
 _ENDS = Kernel("binning.cu", "bin_ends")
 _SCATTER = Kernel("binning.cu", "bin_scatter")
-_SORT = Kernel("binning.cu", "bin_sort")
+_SORT = Kernel("bin_sort.cu", "bin_sort")
 _PACK = Kernel("packed_tile.cu", "pack_tile")
 _ADD_PACKED = Kernel("packed_tile.cu", "add_packed")
 
@@ -94,14 +94,17 @@ def count(splats: Tensor, boxes: Sequence[Box]) -> list[Callable[[], CountedTile
 
 
 def count_within(
-    splats: Tensor, boxes: Sequence[Box], capacity: staged.Capacity
+    splats: Tensor,
+    boxes: Sequence[Box],
+    capacity: staged.Capacity,
+    length: Tensor | None = None,  # [1] int32: the rows after so many are unwritten
 ) -> list[CountedTile]:
     """As `count`, but the host never waits. A tile that exceeds the capacity comes out empty."""
     check_rows(splats)
     tiles = []
     for first in range(0, len(boxes), _GROUP):
         group = boxes[first : first + _GROUP]
-        counts, marks, large, bins = _launch_count(splats, group, counts_marks=False)
+        counts, marks, large, bins = _launch_count(splats, length, group, counts_marks=False)
         ends = torch.empty_like(counts)
         _ENDS(len(group), _SCAN_THREADS, counts, bins, capacity.size, ends, capacity.needed)
         for box, own, own_ends, own_marks in zip(group, counts, ends, marks, strict=True):
@@ -154,7 +157,7 @@ def add_packed(rows: Tensor, grads: Sequence[Tensor | None], channels: int, into
 
 
 def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
-    counts, marks, large, bins = _launch_count(splats, boxes, counts_marks=True)
+    counts, marks, large, bins = _launch_count(splats, None, boxes, counts_marks=True)
     words = marks.shape[1]
     ends = counts.view(-1).cumsum(0, dtype=torch.int32).view_as(counts)
     # The GPU stands idle from the end of the wait to the next launch, so slice first.
@@ -172,7 +175,7 @@ def _count_group(splats: Tensor, boxes: tuple[Box, ...]) -> list[CountedTile]:
 
 
 def _launch_count(
-    splats: Tensor, boxes: Sequence[Box], counts_marks: bool
+    splats: Tensor, length: Tensor | None, boxes: Sequence[Box], counts_marks: bool
 ) -> tuple[Tensor, Tensor, LargeSplats, int]:
     """The counts, the marks and the list of `bin_count`, and the most bins that a box has."""
     bins = max(columns * rows for columns, rows in map(bin_counts, boxes))
@@ -184,7 +187,7 @@ def _launch_count(
     large = LargeSplats(zeros.new_empty(rows), zeros[-1:])
     table = b"".join(struct.pack("4i", *box) for box in boxes).ljust(16 * _GROUP, b"\0")
     sizes = (tiles, bins, words, stride)
-    _COUNT(_blocks(rows), _THREADS, splats, rows, table, *sizes, counts, marks, *large)
+    _COUNT(_blocks(rows), _THREADS, splats, rows, length, table, *sizes, counts, marks, *large)
     _COUNT_LARGE((large.blocks, tiles), _THREADS, splats, *large, table, stride, counts)
     return counts, marks, large, bins
 

@@ -57,7 +57,7 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
     def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
         if weighing is not None:
             sums = [share.sum(0) for share in weighted(weighing.maps)]
-            weighing.into.index_add_(0, ids, torch.stack(sums, 1))
+            weighing.add(ids, torch.stack(sums, 1))
         d_layers = [grad.alpha[..., None], grad.rgb]
         if channels.depth:
             d_layers.append((0 * grad.alpha if grad.depth is None else grad.depth)[..., None])

@@ -37,11 +37,14 @@ class Rendering(NamedTuple):
 
 
 class Weighing(NamedTuple):
-    """Asks a pullback to also sum each splat's blending weight times two maps."""
+    """Asks a pullback to also sum each splat's blending weight times one or two maps."""
 
-    maps: Tensor  # [H, W, 2]
-    into: Tensor  # [M, 2], to add to
-    used: int = 2  # 1 if the second map is zero, which a kernel can then skip
+    maps: Tensor  # [H, W, C]
+    into: Tensor  # [M, 2], to add to the first C columns of
+
+    def add(self, rows: Tensor, sums: Tensor) -> None:
+        """`sums [K, C]` for the screen splats `rows [K]`."""
+        self.into[:, : sums.shape[1]].index_add_(0, rows, sums)
 
 
 class Pullback(Protocol):

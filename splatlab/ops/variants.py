@@ -48,7 +48,8 @@ class Kernels:
     response: Op  # exposure and vignetting
     launch: Launch = Launch.eager  # as asked for; the step may not allow it
     concurrent_megapixels: float = 0.0
-    batched_backward: bool = False
+    tensor_cores: bool = False
+    morton_order: bool = False
 
     def in_use(self, bilagrid: bool, pose_opt: bool, response: bool = False) -> dict[str, str]:
         """The variants that a run with these corrections really calls."""
@@ -56,8 +57,8 @@ class Kernels:
         unused |= {"response": not response, "launch": True}
         parts = {name: value for name, value in vars(self).items() if isinstance(value, Enum)}
         used = {name: value.name for name, value in parts.items() if not unused.get(name)}
-        if self.batched_backward:
-            used["raster_backward"] = "batched"
+        if self.tensor_cores:
+            used["raster_backward"] = "tensor_cores"
         if pose_opt and self.step is Step.fused:
             used["pose"] = "fused"
         return used
@@ -88,8 +89,10 @@ class KernelConfig:
     response: Op | None = field(default=None, metadata=SPLATS)
     hash_grid: Op | None = field(default=None, metadata=NERF)  # of model=nerf
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
-    # Our blending's backward pass sums the gradients of 8 splats at a time. None: where it blends.
-    batched_backward: bool | None = field(default=None, metadata=SPLATS)
+    # Our blending's backward pass sums float16 terms on tensor cores. None: where ours blends.
+    tensor_cores: bool | None = field(default=False, metadata=SPLATS)
+    # On one GPU, strategy=guided makes neighbours in space neighbours in memory.
+    morton_order: bool = field(default=True, metadata=SPLATS)
     # A run whose step allows nothing else is eager, and says why.
     launch: Launch = field(default=Launch.eager, metadata=SPLATS)
     # Unless eager: small tiles run side by side, as many as have this many pixels together.
@@ -104,8 +107,8 @@ class KernelConfig:
         op = Op.cuda if ours else Op.torch
         binning, raster = self._rasterizer(on_gpu, ours)
         require(
-            raster is Raster.cuda or not self.batched_backward,
-            f"kernels.batched_backward needs kernels.raster=cuda, and this run has {raster.name}.",
+            raster is Raster.cuda or not self.tensor_cores,
+            f"kernels.tensor_cores needs kernels.raster=cuda, and this run has {raster.name}.",
         )
         return Kernels(
             step=self._step(ours, packed),
@@ -118,7 +121,8 @@ class KernelConfig:
             response=self.response or op,
             launch=self.launch,
             concurrent_megapixels=self.concurrent_megapixels,
-            batched_backward=raster is Raster.cuda and self.batched_backward is not False,
+            tensor_cores=raster is Raster.cuda and self.tensor_cores is not False,
+            morton_order=on_gpu and self.morton_order,
         )
 
     def resolve_nerf(self, on_gpu: bool) -> NerfKernels:
@@ -133,7 +137,7 @@ class KernelConfig:
             if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
                 key = "kernels" if part.name == "preset" else f"kernels.{part.name}"
                 return f"{key}={value.name}"
-        return "kernels.batched_backward=true" if self.batched_backward else None
+        return "kernels.tensor_cores=true" if self.tensor_cores else None
 
     def _check_device(self, on_gpu: bool) -> None:
         setting = self.gpu_only_setting()

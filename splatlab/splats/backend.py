@@ -68,6 +68,11 @@ class Update:
     regularizers: Tensor  # [1], to which their value is added
     means_per_size: float = 0.0  # adds this much of a splat's mean scale to its position's rate
 
+    @property
+    def acts_on_unseen(self) -> bool:
+        """If so, a lazy state can put off only the steps of the higher SH."""
+        return bool(self.opacity_regularizer or self.scale_regularizer) or self.noise is not None
+
 
 class Projection(Protocol):
     """For each camera, screen splats `[M, 12]` and zeros to gather their gradients in."""
@@ -77,6 +82,10 @@ class Projection(Protocol):
 
     @property
     def grads(self) -> Sequence[Tensor]: ...
+
+    @property
+    def weighed(self) -> Sequence[Tensor]:
+        """For each camera, zeros `[M, 2]` to gather the statistics `weight` and `error` in."""
 
     @property
     def rows(self) -> Sequence[Tensor | None]:

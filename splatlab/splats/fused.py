@@ -4,7 +4,8 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,32 @@ from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
 # These mirror csrc/splat_project.cu and csrc/splat_update.cu.
-_ROWS = 64
+_ROWS, _CULL_THREADS = 64, 256
+_POSE_COPIES = 16
 _FIELDS, _ADAM = struct.Struct("6Q"), struct.Struct("11fI2f")
 _LENS, _VIEW = struct.Struct("6f"), struct.Struct("8f")  # a view starts with its lens
-_NO_FIELDS = bytes(_FIELDS.size)
+_STATISTICS = struct.Struct("5Q")
+_NO_FIELDS, _NO_STATISTICS = bytes(_FIELDS.size), bytes(_STATISTICS.size)
+
+_Lens = tuple[bytes, Tensor | None]  # as given, and as staged
+
+
+class Staging(NamedTuple):
+    """What lets a CUDA graph replay a step."""
+
+    # int32. It holds `step_parameters` when the kernels run, in place of the lenses and numbers.
+    parameters: Tensor
+    rows: int  # of each view's screen splats. A step whose view sees more must skip its update.
+
+
+class _Tables(NamedTuple):
+    """See `splat_update`."""
+
+    masks: Tensor  # [B, words] int32
+    ends: Tensor  # [B, words] int32
+    capacity: int
+    splats: Tensor  # [B, capacity, 12]
+    grads: Tensor  # [B, capacity, 12]
 
 
 @dataclass(frozen=True)
@@ -37,23 +60,30 @@ class FusedBackend:
         poses: Poses,
         sh_degree: int,
         pose_gradient: bool,
-        parameters: Tensor | None = None,
+        staging: Staging | None = None,
     ) -> "FusedProjection":
-        """`parameters`, int32 on the device, holds `step_parameters` when the kernels run.
-
-        It then replaces the lenses and the update's numbers, so a CUDA graph can replay the step.
-        """
-        if parameters is not None and parameters.nbytes != _ADAM.size + _VIEW.size * len(cameras):
-            raise ValueError(f"these are not the step parameters of {len(cameras)} views")
-        splats, grads = gaussians.means.new_empty(2, len(cameras), gaussians.rows, COLUMNS)
-        projection = FusedProjection(
-            self, gaussians, cameras, poses, sh_degree, pose_gradient, splats, grads, parameters
+        """Without `staging`, this waits to learn how many splats each view sees."""
+        views, parameters = len(cameras), None if staging is None else staging.parameters
+        if parameters is not None and parameters.nbytes != _ADAM.size + _VIEW.size * views:
+            raise ValueError(f"these are not the step parameters of {views} views")
+        lenses = [
+            (_lens_bytes(camera), None if parameters is None else _staged_view(parameters, view))
+            for view, camera in enumerate(cameras)
+        ]
+        masks, ends = self._cull(gaussians, poses, lenses)
+        lengths = [staging.rows] * views if staging else ends[:, -1:].sum(1).tolist()
+        capacity = max(lengths)
+        tables = _Tables(
+            masks, ends, capacity, *gaussians.means.new_empty(2, views, capacity, COLUMNS)
         )
-        for view, camera in enumerate(cameras):
-            outputs = (projection.splats[view], projection.grads[view])
-            lens = None if parameters is None else _staged_view(parameters, view)
-            self._project(gaussians, camera, poses, view, sh_degree, *outputs, lens)
-        return projection
+        rows = [None if staging else ends.new_empty(length) for length in lengths]
+        for view, lens in enumerate(lenses):
+            seen, outputs = (masks[view], ends[view]), (tables.splats[view], tables.grads[view])
+            self._project(
+                gaussians, poses, view, lens, sh_degree, *seen, capacity, *outputs, rows[view]
+            )
+        given = (gaussians, cameras, poses, sh_degree, pose_gradient)
+        return FusedProjection(self, *given, tables, lengths, rows, parameters)
 
     @staticmethod
     def step_parameters(cameras: Sequence[Camera], update: Update) -> bytes:
@@ -64,38 +94,49 @@ class FusedBackend:
         self, gaussians: Gaussians, camera: Camera, poses: Poses, sh_degree: int
     ) -> Tensor:
         splats = gaussians.means.new_empty(gaussians.rows, COLUMNS)
-        self._project(gaussians, camera, poses, 0, sh_degree, splats, None)
+        outputs = (None, None, gaussians.rows, splats, None, None)
+        self._project(gaussians, poses, 0, (_lens_bytes(camera), None), sh_degree, *outputs)
         return splats
+
+    def _cull(
+        self, gaussians: Gaussians, poses: Poses, lenses: Sequence[_Lens]
+    ) -> tuple[Tensor, Tensor]:
+        """The masks and ends of `_Tables`."""
+        count, means = gaussians.rows, gaussians.means
+        masks, ends = means.new_empty(2, len(lenses), -(-count // 32), dtype=torch.int32)
+        cull = _kernel("splat_project.cu", "splat_cull", **_storage(gaussians))
+        for view, lens in enumerate(lenses):
+            inputs = (_params(gaussians, means.device), count, poses.world_to_cam[view], *lens)
+            outputs = (masks[view], ends[view])
+            cull(-(-count // _CULL_THREADS), _CULL_THREADS, *inputs, self.antialiased, *outputs)
+            ends[view].cumsum_(0)
+        return masks, ends
 
     def _project(
         self,
         gaussians: Gaussians,
-        camera: Camera,
         poses: Poses,
         view: int,
+        lens: _Lens,
         sh_degree: int,
-        splats: Tensor,
-        grads: Tensor | None,
-        staged_lens: Tensor | None = None,
+        *outputs: Tensor | int | None,  # the kernel's arguments from `masks` on
     ) -> None:
-        _kernel("splat_project", **_storage(gaussians))(
+        _kernel("splat_project.cu", "splat_project", **_storage(gaussians))(
             -(-gaussians.rows // _ROWS),
             _ROWS,
-            _params(gaussians, splats.device),
+            _params(gaussians, gaussians.means.device),
             gaussians.rows,
             poses.world_to_cam[view],
             poses.centers[view],
-            _LENS.pack(*_lens(camera)),
-            staged_lens,
+            *lens,
             sh_degree,
             self.antialiased,
-            splats,
-            grads,
+            *outputs,
         )
 
 
 class FusedProjection:
-    """Every splat has a row, seen or not, so that projecting need not wait for a count."""
+    """Only the splats that a view sees have a row. If staged, unwritten rows follow."""
 
     def __init__(
         self,
@@ -105,27 +146,37 @@ class FusedProjection:
         poses: Poses,
         sh_degree: int,
         pose_gradient: bool,
-        splats: Tensor,  # [B, N, 12]
-        grads: Tensor,  # [B, N, 12]
+        tables: _Tables,
+        lengths: Sequence[int],  # of each view's tensors
+        rows: Sequence[Tensor | None],
         parameters: Tensor | None,
     ) -> None:
         self._parameters = parameters
         self._backend, self._cameras, self._poses = backend, cameras, poses
         self._sh_degree, self._pose_gradient = sh_degree, pose_gradient
-        self._gaussians, self._tables = gaussians, (splats, grads)
-        self.splats, self.grads = splats.unbind(), grads.unbind()
-        self.rows = [None] * len(cameras)
+        self._gaussians, self._tables, self._lengths = gaussians, tables, lengths
+        self.splats, self.grads = self._by_view(tables.splats), self._by_view(tables.grads)
+        self.rows = rows
+
+    @property
+    def weighed(self) -> list[Tensor]:
+        return self._by_view(self._weighed)
+
+    @property
+    def ends(self) -> Tensor:
+        """`[B, words]` int32, of which the last column counts the splats that each view sees."""
+        return self._tables.ends
 
     def pose_gradient(self) -> Poses:
         skip = self.grads[0].new_zeros(())
         nothing = Update(1, (0.0,) * 6, (0.0, 0.0), 0.0, 0.0, None, False, None, skip, skip)
-        no_state = (_NO_FIELDS, _NO_FIELDS, None, None, None, _NO_FIELDS)
-        grads = self._launch(no_state, nothing, FROZEN=1)
+        no_state = (_NO_FIELDS, _NO_FIELDS, None, None, False, _NO_STATISTICS, _NO_FIELDS)
+        grads = self._launch(no_state, nothing, None, FROZEN=1)
         assert grads is not None
         return grads
 
     def update(self, state: SplatState, update: Update) -> Poses | None:
-        if self.splats[0].shape[0] != state.count:
+        if self._gaussians.rows != state.count:
             raise ValueError("the splats have changed since they were projected")
         if state.params.sh_rest.dtype != self._gaussians.sh_rest.dtype:
             raise ValueError("the projected splats are not those of this state")
@@ -135,17 +186,27 @@ class FusedProjection:
             _fields(state.exp_avg_sq),
             state.exp_avg_scale,
             state.skipped_steps,
-            None if update.stat_scales is None else state.stats,
+            state.lazy and not (update.acts_on_unseen or self._backend.parameter_losses),
+            _NO_STATISTICS if update.stat_scales is None else _statistics(state),
             _fields(extra),
         )
+        weighs = update.stat_scales is not None and {"weight", "error"} & state.statistics.keys()
         return self._launch(
             arguments,
             update,
+            self._weighed if weighs else None,
             LAZY=int(state.lazy),
             HALF_MOMENTS=int(state.exp_avg.sh_rest.dtype == torch.bfloat16),
             VISIBLE_ONLY=int(self._backend.visible_only),
             EXTRA_GRADS=int(bool(self._backend.parameter_losses)),
         )
+
+    @cached_property
+    def _weighed(self) -> Tensor:
+        return self._tables.grads.new_zeros(len(self._cameras), self._tables.capacity, 2)
+
+    def _by_view(self, table: Tensor) -> list[Tensor]:
+        return [table[view, :length] for view, length in enumerate(self._lengths)]
 
     def _parameter_gradients(self, update: Update) -> Sequence[Tensor | None]:
         """Of the losses on the parameters, for each field; None where they have none."""
@@ -156,17 +217,20 @@ class FusedProjection:
         return grads
 
     def _launch(
-        self, state: Sequence[bytes | Tensor | None], update: Update, **defines: int
+        self,
+        state: Sequence[object],  # the kernel's arguments from `exp_avg` to `extra`
+        update: Update,
+        weighed: Tensor | None,
+        **defines: int,
     ) -> Poses | None:
-        """`state` is the kernel's arguments from `exp_avg` to `extra`."""
         params, views, device = self._gaussians, len(self._cameras), self._gaussians.means.device
         if self._parameters is None:
             rows = [_view_row(view, device) for view in _views(self._cameras, update)]
             table = rows[0] if views == 1 else torch.stack(rows)
         else:
             table = _staged_view(self._parameters, 0)
-        d_poses = params.means.new_zeros(views * (16 + 3)) if self._pose_gradient else None
-        _kernel("splat_update", **_storage(params), **defines)(
+        d_poses = params.means.new_zeros(_POSE_COPIES, 32 * views) if self._pose_gradient else None
+        _kernel("splat_update.cu", "splat_update", **_storage(params), **defines)(
             -(-params.rows // _ROWS),
             _ROWS,
             _params(params, device),
@@ -178,23 +242,25 @@ class FusedProjection:
             table,
             *self._poses,
             *self._tables,
+            weighed,
             self._sh_degree,
             self._backend.antialiased,
             update.absgrad,
             update.noise,
             update.skip,
+            _POSE_COPIES,
             d_poses,
             update.regularizers,
         )
         if d_poses is None:
             return None
-        matrices, centers = d_poses.split_with_sizes((16 * views, 3 * views))
+        matrices, centers, _ = d_poses.sum(0).split_with_sizes((16 * views, 3 * views, 13 * views))
         return Poses(matrices.view(views, 4, 4), centers.view(views, 3))
 
 
 @cache
-def _kernel(name: str, **defines: int) -> Kernel:
-    return Kernel(f"{name}.cu", name, **defines)
+def _kernel(file: str, name: str, **defines: int) -> Kernel:
+    return Kernel(file, name, **defines)
 
 
 def _storage(gaussians: Gaussians) -> dict[str, int]:
@@ -203,7 +269,16 @@ def _storage(gaussians: Gaussians) -> dict[str, int]:
 
 
 def _fields(tensors: Sequence[Tensor | None]) -> bytes:
-    return _FIELDS.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+    return _FIELDS.pack(*map(_address, tensors))
+
+
+def _statistics(state: SplatState) -> bytes:
+    others = map(state.added_statistics.get, ("gradient", "weight", "error", "radius"))
+    return _STATISTICS.pack(*map(_address, (state.stats, *others)))
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _params(gaussians: Gaussians, device: torch.device) -> bytes:
@@ -217,6 +292,10 @@ def _params(gaussians: Gaussians, device: torch.device) -> bytes:
 
 def _lens(camera: Camera) -> tuple[float, ...]:
     return camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
+
+
+def _lens_bytes(camera: Camera) -> bytes:
+    return _LENS.pack(*_lens(camera))
 
 
 def _views(cameras: Sequence[Camera], update: Update) -> list[tuple[float, ...]]:

@@ -140,6 +140,7 @@ class PackedBlend:
         return PackedGrads(*grads)
 
     def weigh(self, maps: Tensor) -> Tensor:
-        """Each splat's weight times `maps [H, W, 2]`, summed to `[K, 2]`: a colour's gradient."""
-        grad = Rendering(F.pad(maps, (0, 1)), torch.zeros_like(self.rendering.alpha))
-        return self.differentiate(grad, absgrad=False).colors[:, :2]
+        """Each splat's weight times `maps [H, W, C]`, summed to `[K, C]`: a colour's gradient."""
+        count = maps.shape[2]
+        grad = Rendering(F.pad(maps, (0, 3 - count)), torch.zeros_like(self.rendering.alpha))
+        return self.differentiate(grad, absgrad=False).colors[:, :count]

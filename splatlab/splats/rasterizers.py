@@ -45,7 +45,7 @@ def gsplat_rasterizer(
             columns.append(grads.means * 0 if grads.abs_means is None else grads.abs_means)
             into.index_add_(0, rows, torch.cat(columns, 1))
             if weighing:
-                weighing.into.index_add_(0, rows, blended.weigh(weighing.maps))
+                weighing.add(rows, blended.weigh(weighing.maps))
 
         return Blend(blended.rendering, pullback)
 
@@ -70,7 +70,7 @@ def binned_gsplat_rasterizer(
                 grads = blended.differentiate(grad, channels.absgrad)
                 binning.add_packed(rows, grads, 3 + channels.depth, into)
                 if weighing:
-                    weighing.into.index_add_(0, rows, blended.weigh(weighing.maps))
+                    weighing.add(rows, blended.weigh(weighing.maps))
 
         return Blend(blended.rendering, pullback)
 
@@ -78,13 +78,13 @@ def binned_gsplat_rasterizer(
 
 
 def cuda_rasterizer(
-    splats: Tensor, boxes: Sequence[Box], channels: Channels, batched: bool = True
+    splats: Tensor, boxes: Sequence[Box], channels: Channels, tensor_cores: bool = False
 ) -> list[Callable[[], Blend]]:
     """Our binning and our blending."""
     sorter = TileSorter(splats, boxes)
 
     def render(index: int) -> Blend:
-        blended = blend_cuda.blend(splats, sorter.take(index), channels, batched)
+        blended = blend_cuda.blend(splats, sorter.take(index), channels, tensor_cores)
 
         def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             with sorter.sorting_after(index):
@@ -100,14 +100,15 @@ def bounded_rasterizer(
     splats: Tensor,
     boxes: Sequence[Box],
     channels: Channels,
-    batched: bool = True,
+    tensor_cores: bool = False,
+    length: Tensor | None = None,  # as in `binning.count_within`
 ) -> list[Callable[[], Blend]]:
     """`cuda_rasterizer` with no wait for the GPU. Its calls may be made on different streams."""
 
     def render(tile: binning.CountedTile) -> Blend:
-        return blend_cuda.blend(splats, binning.sort(splats, tile), channels, batched)
+        return blend_cuda.blend(splats, binning.sort(splats, tile), channels, tensor_cores)
 
-    return [partial(render, tile) for tile in binning.count_within(splats, boxes, capacity)]
+    return [partial(render, tile) for tile in binning.count_within(splats, boxes, capacity, length)]
 
 
 RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
@@ -119,8 +120,8 @@ RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
 
 
 def rasterizer_for(kernels: Kernels) -> Rasterizer:
-    if kernels.raster is Raster.cuda and not kernels.batched_backward:
-        return partial(cuda_rasterizer, batched=False)
+    if kernels.tensor_cores:
+        return partial(cuda_rasterizer, tensor_cores=True)
     return RASTERIZERS[kernels.binning, kernels.raster]
 
 

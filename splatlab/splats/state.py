@@ -37,6 +37,7 @@ class SplatState:
     skipped_steps: Tensor | None  # [N] if lazy: those that `sh_rest` has yet to make up
     stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
     statistics: dict[str, Tensor]  # [N] each, by name: `stats`' two, and those that were added
+    added_statistics: dict[str, Tensor]  # the latter alone
     buffers: dict[str, Tensor]  # [N, ...] each: a strategy's own
 
     def __init__(
@@ -51,6 +52,7 @@ class SplatState:
         self.compact, self.lazy = compact, lazy
         self.ranks = ranks  # see `ShardedState`
         self.max_rows: int | None = None  # what memory allows
+        self.is_sortable = False  # by `sort`
         self._warned = False
         self._gradient_name = "gradient"
         self._buffers = {
@@ -158,10 +160,12 @@ class SplatState:
         self._resize(kept)
 
     def sort(self) -> None:
-        """Make neighbours in space neighbours in memory, if there is room to do so.
+        """Make neighbours in space neighbours in memory, if allowed and there is room.
 
         A view then sees whole runs of rows, and a GPU's kernels skip the others.
         """
+        if not self.is_sortable:
+            return
         try:
             order = spatial_order(self.params.means)[:, None]
             scratch = order.new_empty(self.count * _SORTED_BYTES, dtype=torch.uint8)
@@ -204,11 +208,12 @@ class SplatState:
     def _resize(self, count: int) -> None:
         self.count = count
         self.stats = self._buffers["stats"][:count]
-        self.statistics, self.buffers = (
+        self.added_statistics, self.buffers = (
             {name.removeprefix(prefix): self._buffers[name][:count] for name in self._named(prefix)}
             for prefix in ("statistics.", "buffers.")
         )
-        self.statistics |= {self._gradient_name: self.stats[:, 0], "views": self.stats[:, 1]}
+        held = {self._gradient_name: self.stats[:, 0], "views": self.stats[:, 1]}
+        self.statistics = self.added_statistics | held
         self.params, self.exp_avg, self.exp_avg_sq = (
             Gaussians(*(self._buffers[f"{group}.{field}"][:count] for field in Gaussians._fields))
             for group in _GROUPS

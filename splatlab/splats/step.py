@@ -34,7 +34,6 @@ class Gradients(NamedTuple):
     projection: Projection  # its screen gradients are complete
     losses: Tensor  # [len(loss_names) + 1]; the last is left for the regularisers
     skip: Tensor  # float32 scalar: 1 if the loss is not finite
-    weighed: Sequence[Tensor]  # if asked for, each view's [M, 2]: weight, and weight × error
 
 
 class Request(NamedTuple):
@@ -80,9 +79,7 @@ class TiledStep:
                 gaussians, cameras, poses, sh_degree, request.pose_gradient
             )
             totals = gaussians.means.new_zeros(len(self.loss_names) + 1)
-            weighed = []
-            if request.weights or request.error_map:
-                weighed = [splats.new_zeros(len(splats), 2) for splats in projection.splats]
+            weighed = projection.weighed if request.weights or request.error_map else []
             exchange, splats, grads, weights = None, projection.splats, projection.grads, weighed
             if self.ranks is not ALONE:
                 with stage("exchange"):
@@ -98,10 +95,10 @@ class TiledStep:
 
             for slot, tiles in enumerate(shares):
                 boxes = [tile.box for tile in tiles]
-                renders = self.rasterizer(splats[slot], boxes, channels)
+                renders = self._rasterizer_of(projection, slot)(splats[slot], boxes, channels)
                 sums = (totals, grads[slot], weights[slot] if weights else None)
                 jobs = zip(tiles, renders, strict=True)
-                self._take_tiles([partial(take_tile, slot, *job, sums) for job in jobs])
+                self.in_any_order([partial(take_tile, slot, *job, sums) for job in jobs])
             if exchange:
                 with stage("exchange"):
                     exchange.send_back(channels)
@@ -109,8 +106,12 @@ class TiledStep:
             with stage("exchange"):
                 dense = [t for part in self.corrections for t in part.tile_sums()]
                 self.ranks.all_reduce([totals, *dense])
-        skip = totals.sum().mul_(0).nan_to_num_(1).float()
-        return Gradients(projection, totals, skip, weighed)
+        return Gradients(projection, totals, self._skip(projection, totals))
+
+    def in_any_order(self, jobs: Sequence[Callable[[], None]], are_tiles: bool = True) -> None:
+        """Jobs whose kernels may run side by side. Here they take turns."""
+        for job in jobs:
+            job()
 
     @cached_property
     def _needs_depth(self) -> bool:
@@ -121,9 +122,11 @@ class TiledStep:
         """Every term that looks at a tile's own pixels must see all that it looks at."""
         return 2 * max(loss.reach for loss in self.losses)
 
-    def _take_tiles(self, jobs: Sequence[Callable[[], None]]) -> None:
-        for job in jobs:
-            job()
+    def _rasterizer_of(self, projection: Projection, slot: int) -> Rasterizer:
+        return self.rasterizer
+
+    def _skip(self, projection: Projection, losses: Tensor) -> Tensor:
+        return losses.sum().mul_(0).nan_to_num_(1).float()
 
     def _add_tile(
         self,
@@ -149,8 +152,7 @@ class TiledStep:
             grad = grad._replace(rgb=pullback(grad.rgb))
         weighing = None
         if weighed is not None:
-            maps = _weight_maps(corrected, target, view, error_map)
-            weighing = Weighing(maps, weighed, used=2 if error_map else 1)
+            weighing = Weighing(_weight_maps(corrected, target, view, error_map), weighed)
         blend.pullback(grad, grads, weighing)
 
     def _compare(self, rendering: Rendering, target: Target, totals: Tensor) -> Rendering:
@@ -190,14 +192,16 @@ def _target(
 def _weight_maps(
     rendering: Rendering, target: Target, view: View, error_map: ErrorMap | None
 ) -> Tensor:
-    """`[H, W, 2]`: a pixel's share of the photo, and that times its error. Zero on the halo."""
-    maps = rendering.alpha.new_zeros(*rendering.alpha.shape, 2)
+    """`[H, W, C]`: a pixel's share of the photo, and that times any error. Zero on the halo."""
+    maps = rendering.alpha.new_empty(*rendering.alpha.shape, 1 if error_map is None else 2)
     own, share = maps[target.own.slices], 1 / math.prod(view.photo_size)
-    own[..., 0].fill_(share)
+    if own.shape != maps.shape:
+        maps.zero_()
+    own.fill_(share)
     if error_map is not None:
         errors = error_map(*target.images(rendering))
         require(errors.shape == rendering.alpha.shape, "A strategy's error_map must be [H, W].")
-        torch.mul(errors[target.own.slices], share, out=own[..., 1])
+        own[..., 1] *= errors[target.own.slices]
     if target.photo.mask is not None:
         maps *= target.photo.mask[..., None]
     return maps

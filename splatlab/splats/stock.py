@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,10 +15,10 @@ from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.ops import projection, screen
 from splatlab.ops.projection import Footprints
 from splatlab.ops.view_directions import PoseGradient, view_directions
-from splatlab.splats import compact, gsplat_ops
+from splatlab.splats import gsplat_ops
 from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_gradients
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.sh_adam import step_sh
+from splatlab.splats.lazy_adam import step_in_torch
 from splatlab.splats.state import SplatState
 
 
@@ -105,6 +106,10 @@ class StockProjection:
         self.splats = [output.detach() for output in outputs]
         self.grads = [torch.zeros_like(splats) for splats in self.splats]
 
+    @cached_property
+    def weighed(self) -> list[Tensor]:
+        return [splats.new_zeros(len(splats), 2) for splats in self.splats]
+
     def pose_gradient(self) -> Poses:
         grads = torch.autograd.grad(self._outputs, self._poses, self.grads, materialize_grads=True)
         return Poses(*grads)
@@ -113,39 +118,33 @@ class StockProjection:
         for screen_grads in self.grads:
             _zero_non_finite(screen_grads)
         grads, pose_grads = self._differentiate(update)
-        stats = self._statistics(state, update)
+        statistics = self._statistics(state, update)
         if state.compact or state.lazy:
-            self._step_sh_apart(state, grads, update)
+            self._step_in_torch(state, grads, update)
         else:
-            _step(state.params, grads, state.exp_avg, state.exp_avg_sq, update)
+            _step(state, grads, update)
         del grads  # what follows needs far less memory than this frees
         applies = 1 - update.skip
-        if stats is not None:
-            state.stats.addcmul_(stats, applies)
+        for name, total, share in statistics:
+            _combine(name, total, share.mul_(applies))
         if update.noise is not None:
             state.params.means.addcmul_(position_noise(state.params, update.noise), applies)
         return pose_grads
 
-    def _step_sh_apart(self, state: SplatState, grads: Gaussians, update: Update) -> None:
+    def _step_in_torch(self, state: SplatState, grads: Gaussians, update: Update) -> None:
         require(  # this allocates while it changes the state, so it could not be redone
             not grads.means.is_cuda,
-            "On a GPU, model.compact and model.lazy_sh need kernels.step=fused.",
+            "On a GPU, model.compact and model.lazy need kernels.step=fused.",
         )
         if update.skip:
             return
-        generator = torch.Generator(grads.means.device).manual_seed(update.number)
-        stored = [*state.exp_avg[:-1], *state.exp_avg_sq[:-1]]
-        moments = [moment.to(grads.means.dtype) for moment in stored]
-        _step(state.params, grads[:-1], moments[:5], moments[5:], update)
-        if state.compact:
-            for narrow, moment in zip(stored, moments, strict=True):
-                narrow.copy_(compact.rounded(moment, narrow.dtype, generator))
         seen = torch.full_like(grads.logit_opacities, self._loss_reads_sh, dtype=torch.bool)
         for ids, splats in zip(self.rows, self.splats, strict=True):
             in_view = splats[:, screen.RADII.start] > 0
             seen[in_view if ids is None else ids[in_view]] = True
         bases = grads.sh_rest.shape[1] if self._loss_reads_sh else self._bases
-        step_sh(state, grads.sh_rest, seen, bases, update, generator)
+        all_waits = not (update.acts_on_unseen or self._parameter_losses)
+        step_in_torch(state, grads, seen, bases, all_waits, update)
 
     def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:
         leaves, with_poses = self._leaves, self._poses.centers.requires_grad
@@ -178,20 +177,29 @@ class StockProjection:
             _zero_non_finite(grad)
         return splat_grads, Poses(*grads[len(leaves) :]) if with_poses else None
 
-    def _statistics(self, state: SplatState, update: Update) -> Tensor | None:
+    def _statistics(self, state: SplatState, update: Update) -> list[tuple[str, Tensor, Tensor]]:
+        """Each of the state's by name, with the step's share `[N]` of it."""
         if update.stat_scales is None:
-            return None
-        stats = torch.zeros_like(state.stats)
-        views = zip(self.rows, self.splats, self.grads, update.stat_scales, strict=True)
-        for ids, splats, grads, (x_scale, y_scale) in views:
-            x, y = grads[:, screen.ABS_MEAN if update.absgrad else screen.MEAN].unbind(1)
-            seen = splats[:, screen.RADII.start].sign()
-            rows = torch.stack([torch.hypot(x * x_scale, y * y_scale), seen], 1)
-            if ids is None:
-                stats += rows
-            else:
-                stats.index_add_(0, ids, rows)
-        return stats
+            return []
+        held = ("absgrad" if update.absgrad else "gradient", "views")
+        totals = dict(zip(held, state.stats.T, strict=True)) | state.added_statistics
+        shares = [(name, total, total.new_zeros(len(total))) for name, total in totals.items()]
+        for view, ids in enumerate(self.rows):
+            for name, _, share in shares:
+                values = self._statistic(name, view, update.stat_scales[view]).nan_to_num(0, 0, 0)
+                if ids is not None:
+                    values = torch.zeros_like(share).index_copy_(0, ids, values)
+                _combine(name, share, values)
+        return shares
+
+    def _statistic(self, name: str, view: int, scales: tuple[float, float]) -> Tensor:
+        if name in ("weight", "error"):
+            return self.weighed[view][:, int(name == "error")]
+        if name in ("radius", "views"):
+            radii = self.splats[view][:, screen.RADII].amax(1)
+            return radii if name == "radius" else radii.sign()
+        x, y = self.grads[view][:, screen.ABS_MEAN if name == "absgrad" else screen.MEAN].unbind(1)
+        return torch.hypot(x * scales[0], y * scales[1])
 
 
 def position_noise(gaussians: Gaussians, noise: Tensor) -> Tensor:
@@ -202,32 +210,31 @@ def position_noise(gaussians: Gaussians, noise: Tensor) -> Tensor:
     return (rotations * local[:, None, :]).sum(2) * gate[:, None]
 
 
+def _combine(statistic: str, total: Tensor, values: Tensor) -> None:
+    (torch.maximum if statistic == "radius" else torch.add)(total, values, out=total)
+
+
 def _zero_non_finite(values: Tensor) -> None:
     values.nan_to_num_(0, 0, 0)
 
 
-def _step(
-    params: Gaussians,
-    grads: Sequence[Tensor],  # of the first so many fields, as are the moments
-    exp_avg: Sequence[Tensor],
-    exp_avg_sq: Sequence[Tensor],
-    update: Update,
-) -> None:
+def _step(state: SplatState, grads: Gaussians, update: Update) -> None:
+    params, exp_avg, exp_avg_sq = state.params, state.exp_avg, state.exp_avg_sq
     rates, means = update.learning_rates, params.means
     if not update.means_per_size:
-        _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=False), rates, update)
+        _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=True), rates, update)
         return
     # Adam takes one rate, so it steps zeros that are then scaled.
     sizes = params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
     params = params._replace(means=torch.zeros_like(means))
-    _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=False), (1.0, *rates[1:]), update)
+    _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=True), (1.0, *rates[1:]), update)
     means.addcmul_(params.means, sizes.mul_(update.means_per_size).add_(rates[0]))
 
 
 def _adam(tensors: Iterable[Sequence[Tensor]], rates: Sequence[float], update: Update) -> None:
     """`tensors` has, for each field, the parameter, its gradient and its two moments."""
     steps = update.skip.new_full((len(rates),), update.number - 1, dtype=torch.float32)
-    for group, step, lr in zip(tensors, steps, rates, strict=False):
+    for group, step, lr in zip(tensors, steps, rates, strict=True):
         param, grad, exp_avg, exp_avg_sq = ([tensor] for tensor in group)
         if param[0].numel():
             adam(

@@ -8,7 +8,7 @@ from splatlab.ops.variants import Launch
 from splatlab.splats.strategies.guided import GuidedStrategy
 from tests.run.runs import composed
 
-ALL = {"compact", "lazy", "photos", "batched"}
+ALL = {"compact", "lazy", "photos", "tensor_cores"}
 
 
 class Own(GuidedStrategy):
@@ -20,9 +20,9 @@ def turned_on(config, on_gpu=True):
     config = settled(config, kernels)
     options = {
         "compact": config.model.compact,
-        "lazy": config.model.lazy_sh,
+        "lazy": config.model.lazy,
         "photos": config.data.photos_on_gpu,
-        "batched": kernels.batched_backward,
+        "tensor_cores": kernels.tensor_cores,
     }
     return {name for name, is_on in options.items() if is_on}
 
@@ -52,17 +52,17 @@ def test_no_key_of_a_recipe_overrules_one_that_the_user_set(tmp_path, recipe):
     [
         ("", ALL),
         ("recipe=quality", ALL),
-        ("recipe=classic", {"batched"}),
+        ("recipe=classic", set()),
         ("kernels=stock", set()),
-        ("kernels.step=stock", {"batched"}),
-        ("kernels.pose=indexed", {"batched"}),
-        ("model.packed=false", {"batched"}),
-        ("kernels.raster=gsplat", ALL - {"batched"}),
+        ("kernels.step=stock", {"tensor_cores"}),
+        ("kernels.pose=indexed", {"tensor_cores"}),
+        ("model.packed=false", {"tensor_cores"}),
+        ("kernels.raster=gsplat", ALL - {"tensor_cores"}),
         ("model.visible_only=true", ALL - {"lazy"}),
         ("model.half_sh_moments=true", ALL - {"compact"}),
         ("trainer.devices=2", ALL - {"photos"}),
-        ("model.compact=false kernels.batched_backward=false", {"lazy", "photos"}),
-        (f"strategy._target_={__name__}.Own", {"photos", "batched"}),
+        ("model.compact=false kernels.tensor_cores=false", {"lazy", "photos"}),
+        (f"strategy._target_={__name__}.Own", {"photos", "tensor_cores"}),
         (f"strategy._target_={__name__}.Own model.compact=true", ALL - {"lazy"}),
     ],
 )
@@ -76,8 +76,10 @@ def test_a_cpu_trains_with_plain_adam():
 
 
 def test_each_later_fusion_adds_one_option_under_the_default_recipe():
-    names = ["raster", "compact", "lazy", "queued", "graph", "photos", "batched"]
+    names = ["raster", "morton", "compact", "lazy", "queued", "graph", "photos", "tensor_cores"]
     configs = [composed(["data.path=scene", f"+fusion={name}"]) for name in names]
     rows = [turned_on(config) | {config.kernels.launch.name} for config in configs]
+    for row, config in zip(rows, configs, strict=True):
+        row |= {"morton"} if config.kernels.morton_order else set()
     assert rows[0] == {"eager"}
     assert [after - before for before, after in pairwise(rows)] == [{name} for name in names[1:]]

@@ -15,6 +15,7 @@ from splatlab.models.splat import data_module, step_queue
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.model import SplatModel
 from splatlab.models.splat.module import SplatModule
+from splatlab.models.splat.staged_step import Sizes
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.variants import KernelConfig
 from splatlab.run.evaluate import evaluate
@@ -36,7 +37,7 @@ CORRECTED = [
 ]
 GRAPH = "kernels.launch=graph"
 # What the recipe would turn on. Each test asks for what it needs.
-PLAIN = ["kernels.launch=eager", "data.photos_on_gpu=false", "model={compact:false,lazy_sh:false}"]
+PLAIN = ["kernels.launch=eager", "data.photos_on_gpu=false", "model={compact:false,lazy:false}"]
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def check_against_eager(module, steps, *overrides):
         ([*CORRECTED, "data.grid=2", "data.demo.exposure=0.3"], 6, 1),
         # Some batches hold a photo twice.
         (
-            [*CORRECTED, "data.batch_size=3", "strategy=mcmc", "model={compact:true,lazy_sh:true}"],
+            [*CORRECTED, "data.batch_size=3", "strategy=mcmc", "model={compact:true,lazy:true}"],
             6,
             2,
         ),
@@ -118,18 +119,18 @@ def test_recordings_of_several_shapes_follow_each_photos_alpha_and_mask(device, 
 
 
 @pytest.mark.parametrize("launch", ["eager", "graph"])
-def test_the_backward_pass_is_batched_by_default(device, monkeypatch, launch):
-    module, batched = build(device, f"kernels.launch={launch}"), []
+def test_the_backward_pass_uses_tensor_cores_by_default(device, monkeypatch, launch):
+    module, tensor_cores = build(device, f"kernels.launch={launch}"), []
     call = Kernel.__call__
 
     def noted(kernel, *arguments, **options):
         if kernel.name == "blend_backward":
-            batched.append(kernel.defines.get("BATCHED"))
+            tensor_cores.append(kernel.defines.get("TENSOR_CORES"))
         call(kernel, *arguments, **options)
 
     monkeypatch.setattr(Kernel, "__call__", noted)
     assert take_steps(module, 2).isfinite().all()
-    assert set(batched) == {1} and module.summary()["launch"]["mode"] == launch
+    assert set(tensor_cores) == {1} and module.summary()["launch"]["mode"] == launch
 
 
 def test_void_steps_are_redone_in_order_before_the_strategy_acts(device, monkeypatch):
@@ -150,8 +151,9 @@ def test_void_steps_are_redone_in_order_before_the_strategy_acts(device, monkeyp
     assert summary["redone_steps"] == 3 + 6, summary
 
 
-def test_splats_that_outgrow_the_capacity_lose_no_step(device, monkeypatch):
-    monkeypatch.setattr(step_queue, "_HEADROOM", 0.1)
+@pytest.mark.parametrize("sizes", [Sizes(overlaps=3, rows=80), Sizes(overlaps=10_000, rows=3)])
+def test_splats_that_outgrow_a_buffer_lose_no_step(device, monkeypatch, sizes):
+    monkeypatch.setattr(step_queue.StepQueue, "_padded", lambda *_: sizes)
     module = build(device, "kernels.launch=queued", "data.grid=2")
     summary = check_against_eager(module, 3, "data.grid=2")
     assert summary["redone_steps"] == summary["queued_steps"] == 3
@@ -201,7 +203,7 @@ def test_a_default_run_resumes_exactly_and_its_summary_says_what_ran(device, tmp
     whole = train(compose([*settings, f"out={tmp_path / 'whole'}"]))
     assert whole["launch"]["replayed_steps"] >= 10, whole["launch"]
     assert whole["launch"]["photos_on_gpu"] == (device.type == "cuda")
-    assert whole["state"] == {"compact": True, "lazy_sh": True}
+    assert whole["state"] == {"compact": True, "lazy": True}
     stop = runs.At(8, lambda module: setattr(module.trainer, "should_stop", True))
     train(compose([*settings, f"out={tmp_path / 'cut'}"]), callbacks=[stop])
     resumed = runs.resume(tmp_path / "cut")
@@ -225,7 +227,7 @@ def test_a_default_runs_checkpoint_needs_neither_a_gpu_nor_our_kernels(
         assert evaluate(out, [override])["mean"]["psnr"] == pytest.approx(psnr, abs=0.05)
         assert main(["render", str(out), override, "--frames=2", "--width=32", "--overwrite"]) == 0
         resumed = runs.resume(out, override, "trainer.max_steps=3", f"out={tmp_path / name}")
-        assert resumed["state"] == {"compact": False, "lazy_sh": False}
+        assert resumed["state"] == {"compact": False, "lazy": False}
         assert resumed["launch"]["mode"] == "eager" and not resumed["launch"]["photos_on_gpu"]
     assert main(["export", str(out), cpu]) == 0
     assert splatlab.load(out).gaussians.sh_rest.dtype == torch.float32

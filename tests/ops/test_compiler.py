@@ -36,11 +36,11 @@ def test_the_update_suits_the_gpu_with_the_least_shared_memory(macros, warps):
     assert usage.resident_warps(LIMITS["sm_75"]) >= warps, usage
 
 
-@pytest.mark.parametrize("batched", [0, 1])
-def test_the_default_recipes_backward_pass_suits_that_gpu_too(batched):
-    cubin = compile_cubin("blend.cu", "sm_75", ABSGRAD=1, WEIGHS=1, BATCHED=batched)
+@pytest.mark.parametrize("arch", LIMITS)
+def test_the_default_recipes_backward_pass_suits_every_gpu_too(arch):
+    cubin = compile_cubin("blend.cu", arch, ABSGRAD=1, WEIGHS=1, TENSOR_CORES=1)
     usage = usage_of(cubin, "blend_backward")
-    assert usage.resident_warps(LIMITS["sm_75"]) >= FEWEST_WARPS, usage
+    assert usage.resident_warps(LIMITS[arch]) >= 12, usage
 
 
 def test_occupancy_is_limited_by_shared_memory_or_registers():

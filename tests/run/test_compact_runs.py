@@ -1,4 +1,4 @@
-"""Whole runs with `model.compact` and `model.lazy_sh`."""
+"""Whole runs with `model.compact` and `model.lazy`."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from splatlab.run.train import train
 from tests.run.runs import EVENTFUL, At, assert_same_model, resume, run, saved
 from tests.splats.cases import assert_near
 
-BOTH = ["model.compact=true", "model.lazy_sh=true"]
+BOTH = ["model.compact=true", "model.lazy=true"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path):
 
 
 def test_a_run_resumes_as_the_other_kind_and_back(trained, tmp_path):
-    plain = ["model.compact=false", "model.lazy_sh=false", "trainer.max_steps=9"]
+    plain = ["model.compact=false", "model.lazy=false", "trainer.max_steps=9"]
     resume(trained / "half.ckpt", f"out={tmp_path}", *plain)
     assert saved(tmp_path)["model"]["splats"]["params.sh_rest"].dtype == torch.float32
     resume(tmp_path, *BOTH, "trainer.max_steps=12")
@@ -75,4 +75,4 @@ def test_the_demo_trains_as_well_on_a_gpu(tmp_path):
 
 def test_lazy_and_visible_only_exclude_each_other():
     with pytest.raises(SplatlabError, match="choose one"):
-        compose(["model.lazy_sh=true", "model.visible_only=true"])
+        compose(["model.lazy=true", "model.visible_only=true"])

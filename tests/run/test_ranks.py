@@ -279,7 +279,7 @@ def test_two_ranks_on_one_gpu_train_as_one_does(tmp_path, monkeypatch):
         "fused-mcmc": ["kernels=fused", "strategy=mcmc", "kernels.raster=cuda"],
         "fused-default": ["kernels=fused", *paced, "model.grids.update=all"],
         "fused-guided": ["kernels=fused", "strategy=guided", "kernels.raster=cuda"],
-        "compact": ["strategy=guided", "model.compact=true", "model.lazy_sh=true", *RESPONSE],
+        "compact": ["strategy=guided", "model.compact=true", "model.lazy=true", *RESPONSE],
         "users_own": ["strategy._target_=error_strategy.ErrorStrategy", *OWN_LOSSES],
         "stock-default": ["kernels=stock", *paced, "data.batch_size=3"],
     }

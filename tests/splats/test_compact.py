@@ -8,7 +8,7 @@ from splatlab.ops import screen
 from splatlab.splats import compact
 from splatlab.splats.backend import parameter_gradients
 from splatlab.splats.fused import FusedBackend
-from splatlab.splats.sh_adam import MAX_SKIPPED, step_sh
+from splatlab.splats.lazy_adam import MAX_SKIPPED, step_in_torch
 from splatlab.splats.state import SplatState
 from splatlab.splats.stock import StockBackend
 from tests.splats import cases
@@ -17,6 +17,7 @@ from tests.splats.test_fused import CAMERAS, COUNT, step
 
 CPU = torch.device("cpu")
 FAST_SH = {"learning_rates": (*cases.RATES[:5], 0.25)}  # far above what float16 resolves
+NOTHING_ELSE = {"noise": None, "opacity_regularizer": 0.0, "scale_regularizer": 0.0}
 BOTH = {"compact": True, "lazy": True}
 
 
@@ -39,22 +40,35 @@ def plain(state):
 
 
 @pytest.mark.parametrize(
-    ("options", "stored", "degree", "views"),
+    ("options", "stored", "degree", "views", "all_waits"),
     [
-        (BOTH, 3, 3, 1),
-        (BOTH, 3, 2, 2),
-        (BOTH, 3, 0, 1),
-        ({"compact": True}, 1, 1, 1),
-        ({"lazy": True}, 3, 3, 1),
+        (BOTH, 3, 3, 1, True),
+        (BOTH, 3, 2, 2, False),
+        (BOTH, 3, 0, 2, True),
+        ({"compact": True}, 1, 1, 1, False),
+        ({"lazy": True}, 3, 3, 1, True),
     ],
     ids=str,
 )
-def test_the_kernels_equal_their_reference(kernel_device, options, stored, degree, views):
+def test_the_kernels_equal_their_reference(
+    kernel_device, options, stored, degree, views, all_waits
+):
     state, reference = (in_training(device, stored, **options) for device in (kernel_device, CPU))
+    for each in (state, reference):
+        each.params.means[64:96, 2] = -10  # a whole warp is unseen
+        if each.lazy:
+            each.skipped_steps[64:96].clamp_(max=5)
     before = plain(reference)
-    arguments = (CAMERAS[:views], degree, 50)
-    found = step(FusedBackend(), state, *arguments, **FAST_SH)
-    expected = step(StockBackend(packed=False), reference, *arguments, **FAST_SH)
+    arguments, changes = (
+        (CAMERAS[:views], degree, 50),
+        FAST_SH | (NOTHING_ELSE if all_waits else {}),
+    )
+    found = step(FusedBackend(), state, *arguments, **changes)
+    expected = step(StockBackend(packed=False), reference, *arguments, **changes)
+    assert (
+        torch.equal(state.params.quats[64:96].cpu(), before["params.quats"][64:96].float())
+        == all_waits
+    )
     assert_near(found[0][0][:, screen.RGB], expected[0][0][:, screen.RGB], 1e-5, "colours")
     assert_near(found[1].world_to_cam, expected[1].world_to_cam, 1e-3, "pose")
 
@@ -92,21 +106,28 @@ def test_steps_too_small_for_the_narrow_types_add_up(kernel_device, backend):
 def test_lazy_steps_add_up_to_those_of_dense_adam():
     gaussians = cases.random_gaussians(100, dtype=torch.float64)
     state, generator = SplatState(gaussians, CPU, lazy=True), torch.Generator().manual_seed(0)
-    dense = gaussians.sh_rest.clone()
-    adam = torch.optim.Adam([dense], lr=cases.RATES[-1], eps=1e-15)
-    zeros, first = torch.zeros_like(dense), 20_000  # by when the bias corrections stand still
-    adam.state[dense] = {"step": torch.tensor(first - 1.0)}
-    adam.state[dense] |= {"exp_avg": zeros, "exp_avg_sq": zeros.clone()}
+    dense, first = gaussians.map(torch.clone), 20_000  # by when the bias corrections stand still
+    groups = [{"params": [p], "lr": lr} for p, lr in zip(dense, cases.RATES, strict=True)]
+    adam = torch.optim.Adam(groups, eps=1e-15)
+    for param in dense:
+        moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+        adam.state[param] = {"step": torch.tensor(first - 1.0), **moments}
     chance, longest = torch.logspace(-2, 0, 100), 0
     for number in range(first, first + 100):
         seen = (torch.rand(100, generator=generator) < chance) | (number == first + 99)
-        dense.grad = torch.empty_like(dense).normal_(generator=generator) * seen[:, None, None]
+        for param in dense:
+            param.grad = torch.empty_like(param).normal_(generator=generator)
+            param.grad[~seen] = 0
         adam.step()
-        step_sh(state, dense.grad, seen, 15, cases.make_update(dense, number=number), generator)
+        update = cases.make_update(dense.means, number=number)
+        step_in_torch(state, dense.map(lambda param: param.grad), seen, 15, True, update)
         longest = max(longest, int(state.skipped_steps.max()))
     assert longest == MAX_SKIPPED
-    assert_near(state.params.sh_rest - gaussians.sh_rest, dense - gaussians.sh_rest, 1e-6)
-    assert_near(state.exp_avg_sq.sh_rest, adam.state[dense]["exp_avg_sq"], 1e-9)
+    for start, lazy, squares, param in zip(
+        gaussians, state.params, state.exp_avg_sq, dense, strict=True
+    ):
+        assert_near(lazy - start, param - start, 1e-6)
+        assert_near(squares, adam.state[param]["exp_avg_sq"], 1e-9)
 
 
 def test_a_loss_on_compact_sh_reaches_every_splat_without_underflow(kernel_device):

@@ -43,7 +43,7 @@ def check_step(ranks):
     sent = sum(ranks.of_each(ranks.sent_bytes - before))
     cases.assert_near(result.losses, expected.losses, 1e-9)
     cases.assert_near(result.projection.grads[0], share(expected.projection.grads[0]), 1e-9)
-    cases.assert_near(result.weighed[0], share(expected.weighed[0]), 1e-9)
+    cases.assert_near(result.projection.weighed[0], share(expected.projection.weighed[0]), 1e-9)
 
     splats, crossing = expected.projection.splats[0], 0
     for rank in range(ranks.size):
@@ -117,7 +117,7 @@ def test_our_kernels_take_exchanged_splats(kernel_device):
     with process_group(find_rank(1, 1), nccl_device, []) as ranks:
         expected, sent = (differentiate(s, gaussians) for s in (alone, replace(alone, ranks=ranks)))
         cases.assert_near(sent.projection.grads[0], expected.projection.grads[0], 1e-4)
-        cases.assert_near(sent.weighed[0], expected.weighed[0], 1e-4)
+        cases.assert_near(sent.projection.weighed[0], expected.projection.weighed[0], 1e-4)
         none = differentiate(replace(alone, ranks=ranks), gaussians.map(lambda value: value[:0]))
         assert none.losses.sum() > 0
         check_ranking(ranks, kernel_device)

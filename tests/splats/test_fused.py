@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from splatlab.ops import screen
-from splatlab.splats.fused import FusedBackend
+from splatlab.splats.fused import FusedBackend, Staging
 from splatlab.splats.state import SplatState
 from splatlab.splats.stock import StockBackend
 from tests.splats import cases
@@ -20,10 +20,17 @@ def step(backend, state, cameras, degree, number=1, **changes):
     projection = backend.project(state.params, cameras, cases.poses_of(cameras, like), degree, True)
     generator = torch.Generator().manual_seed(number)
     seen = []
-    for splats, grads in zip(projection.splats, projection.grads, strict=True):
+    views = zip(
+        projection.splats, projection.grads, projection.weighed, projection.rows, strict=True
+    )
+    for splats, grads, weighed, rows in views:
         assert not grads.any()
-        seen.append(splats * (splats[:, screen.RADII.start, None] > 0))
-        grads += torch.randn(grads.shape, generator=generator).to(like) * (seen[-1] != 0)
+        rows = slice(None) if rows is None else rows
+        seen.append(splats.new_zeros(len(like), screen.COLUMNS))
+        seen[-1][rows] = splats * (splats[:, screen.RADII.start, None] > 0)
+        values = torch.randn(seen[-1].shape, generator=generator).to(like) * (seen[-1] != 0)
+        grads += values[rows]
+        weighed += values[rows, :2].abs()
     noise = torch.randn(like.shape, generator=generator).to(like)
     scales = [(3.0 + i, 2.0) for i in range(len(cameras))]
     settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
@@ -44,6 +51,8 @@ def states(device, stored_degree=3, **options):
 )
 def test_updates_equal_the_stock_step(kernel_device, stored, degree, views, extras):
     state, reference = states(kernel_device, stored)
+    for each in (state, reference):
+        each.track(extras, ["gradient", "weight", "error", "radius"] if extras else [])
     first = reference.state_dict()
     cameras = CAMERAS[:views]
     for number in (1, 2):
@@ -114,17 +123,33 @@ def test_step_parameters_on_the_device_replace_those_of_the_host(kernel_device):
     update = cases.make_update(like, stat_scales=[(3.0, 2.0), (4.0, 5.0)], **numbers)
     stale = cases.make_update(like, stat_scales=[(0.0, 0.0)] * 2, learning_rates=(0.0,) * 6)
     packed = bytearray(backend.step_parameters(CAMERAS, update))
-    parameters = torch.frombuffer(packed, dtype=torch.int32).to(kernel_device)
+    staging = Staging(torch.frombuffer(packed, dtype=torch.int32).to(kernel_device), COUNT)
     for state, projection, plan in (
         (eager, backend.project(eager.params, CAMERAS, poses, 3, False), update),
-        (staged, backend.project(staged.params, CAMERAS[::-1], poses, 3, False, parameters), stale),
+        (staged, backend.project(staged.params, CAMERAS[::-1], poses, 3, False, staging), stale),
     ):
         for splats, grads in zip(projection.splats, projection.grads, strict=True):
             grads += splats.sin()
         projection.update(state, plan)
     assert all(map(torch.equal, staged.tensors(), eager.tensors()))
     with pytest.raises(ValueError, match="1 views"):
-        backend.project(eager.params, CAMERAS[:1], poses, 3, False, parameters)
+        backend.project(eager.params, CAMERAS[:1], poses, 3, False, staging)
+
+
+def test_only_seen_splats_have_screen_rows_and_none_lies_beyond_a_staged_capacity(kernel_device):
+    backend, params = FusedBackend(), states(kernel_device)[0].params
+    poses = cases.poses_of(CAMERAS, params.means)
+    projection = backend.project(params, CAMERAS, poses, 3, False)
+    packed = bytearray(backend.step_parameters(CAMERAS, cases.make_update(params.means)))
+    staging = Staging(torch.frombuffer(packed, dtype=torch.int32).to(kernel_device), rows=40)
+    short = backend.project(params, CAMERAS, poses, 3, False, staging)
+    for view, camera in enumerate(CAMERAS):
+        every = backend.screen_splats(params, camera, cases.poses_of([camera], params.means), 3)
+        (rows,) = every[:, screen.RADII.start].nonzero().T
+        assert 40 < len(rows) == short.ends[view, -1] < COUNT
+        assert projection.rows[view].tolist() == rows.tolist()
+        assert torch.equal(projection.splats[view], every[rows])
+        assert torch.equal(short.splats[view], every[rows[:40]]) and not short.grads[view].any()
 
 
 def test_skipping_changes_nothing(kernel_device):

@@ -15,6 +15,8 @@ from tests.splats import cases
 from tests.splats.cases import assert_near
 
 CAMERA = cases.random_camera(75, 53)
+TENSOR_CORES = partial(rasterizers.cuda_rasterizer, tensor_cores=True)
+HALF_ROUNDING = 2**-11
 ALL_CHANNELS = [Channels(), Channels(depth=True, absgrad=True)]
 
 
@@ -32,8 +34,8 @@ def render_and_differentiate(rasterizer, splats, boxes, channels):
     return [torch.cat(layer) for layer in zip(*layers, strict=True)], grads
 
 
-def check(rasterizer, device, channels, boxes, count=300):
-    splats = cases.screen_splats(cases.random_gaussians(count, size=0.1), CAMERA)
+def check(rasterizer, device, channels, boxes, rounding=0.0):
+    splats = cases.screen_splats(cases.random_gaussians(300, size=0.1), CAMERA)
     images, grads = render_and_differentiate(rasterizer, splats.to(device), boxes, channels)
     reference = render_and_differentiate(
         rasterizers.torch_rasterizer, splats.double(), boxes, channels
@@ -42,7 +44,8 @@ def check(rasterizer, device, channels, boxes, count=300):
         assert_near(image, expected, 2e-5)
     for column in range(screen.COLUMNS):
         if column < screen.DEPTH or channels.depth:
-            assert_near(grads[:, column], reference[1][:, column], 5e-4, f"column {column}")
+            wanted = reference[1][:, column]
+            assert_near(grads[:, column], wanted, 5e-4 + rounding, f"column {column}")
         else:
             assert not grads[:, column].any()
 
@@ -69,18 +72,18 @@ def weigh(rasterizer, splats, used):
         (rgb, alpha, _), pullback = render()
         d_rgb = torch.rand(rgb.shape, generator=generator).to(splats)
         d_rgb[..., used:2] = 0
-        weighing = Weighing(d_rgb[..., :2].contiguous(), sums, used)
+        weighing = Weighing(d_rgb[..., :used].contiguous(), sums)
         pullback(Rendering(d_rgb, 0 * alpha), grads, weighing)
     return sums, grads
 
 
-def check_weighing(rasterizer, device, used=2):
+def check_weighing(rasterizer, device, used=2, rounding=0.0):
     splats = cases.screen_splats(cases.random_gaussians(300, size=0.1), CAMERA)
     expected, expected_grads = weigh(rasterizers.torch_rasterizer, splats.double(), used)
     assert_near(expected, expected_grads[:, screen.RGB][:, :2], 1e-12)
     sums, grads = weigh(rasterizer, splats.to(device), used)
-    assert_near(sums, expected, 1e-4)
-    assert_near(grads, expected_grads, 5e-4)
+    assert_near(sums, expected, 1e-4 + rounding)
+    assert_near(grads, expected_grads, 5e-4 + rounding)
 
 
 @pytest.mark.parametrize("used", [1, 2])
@@ -89,10 +92,26 @@ def test_our_weighing(kernel_device, used):
 
 
 @pytest.mark.parametrize(("channels", "used"), list(zip(ALL_CHANNELS, [1, 2], strict=True)))
-def test_the_unbatched_backward_pass(kernel_device, channels, used):
-    unbatched = partial(rasterizers.cuda_rasterizer, batched=False)
-    check(unbatched, kernel_device, channels, grid_boxes(CAMERA, 2))
-    check_weighing(unbatched, kernel_device, used)
+def test_the_backward_pass_on_tensor_cores(kernel_device, channels, used):
+    check(TENSOR_CORES, kernel_device, channels, grid_boxes(CAMERA, 2), HALF_ROUNDING)
+    check_weighing(TENSOR_CORES, kernel_device, used, HALF_ROUNDING)
+
+
+def test_float16_rounds_the_same_way_in_any_tile_and_at_any_scale_of_the_loss(kernel_device):
+    splats = cases.screen_splats(cases.random_gaussians(200, size=0.1), CAMERA).to(kernel_device)
+    generator = torch.Generator().manual_seed(0)
+    upstream = torch.randn(CAMERA.height, CAMERA.width, 4, generator=generator).to(splats)
+
+    def gradient(grid, scale):
+        boxes, grads = grid_boxes(CAMERA, grid), torch.zeros_like(splats)
+        for box, render in zip(boxes, TENSOR_CORES(splats, boxes, Channels()), strict=True):
+            own = scale * upstream[box.slices]
+            render().pullback(Rendering(own[..., :3], own[..., 3]), grads)
+        return grads / scale
+
+    whole = gradient(1, 1.0)
+    assert_near(gradient(3, 2.0**-40), whole, 5e-6)
+    assert_near(gradient(1, 2.0**40), whole, 5e-6)
 
 
 @pytest.mark.gpu
@@ -190,11 +209,11 @@ def test_large_splats_are_listed_and_binned_with_the_small_ones(kernel_device):
             assert set(range(250, 290)) <= set(rows.tolist())
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_nan_gradient_stays_with_the_splats_near_its_pixel(kernel_device, batched):
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_a_nan_gradient_stays_with_the_splats_near_its_pixel(kernel_device, tensor_cores):
     splats = torch.tensor([[x, 8, 1, 0, 1, 0.5, 1, 1, 1, 1, 4, 4] for x in (8.0, 40.0)])
     splats = splats.to(kernel_device)
-    (render,) = rasterizers.cuda_rasterizer(splats, [Box(0, 0, 48, 16)], Channels(), batched)
+    (render,) = rasterizers.cuda_rasterizer(splats, [Box(0, 0, 48, 16)], Channels(), tensor_cores)
     (rgb, alpha, _), pullback = render()
     grads, d_alpha = torch.zeros_like(splats), torch.ones_like(alpha)
     d_alpha[8, 40] = torch.nan

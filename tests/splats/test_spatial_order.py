@@ -36,6 +36,7 @@ def test_sorting_keeps_all_of_a_splat_together(device, compact, degree):
         table.copy_(100 * torch.rand(table.shape))
     before = state.state_dict()
     order = spatial_order(state.params.means).cpu()
+    state.is_sortable = True
     state.sort()
     assert order.tolist() != list(range(300))
     for name, table in state.state_dict().items():

@@ -36,7 +36,7 @@ def test_stock_only_settings_select_the_stock_step_or_are_refused(setting):
         {"preset": Preset.fused},
         {"bilagrid": Op.cuda},
         {"raster": Raster.gsplat},
-        {"batched_backward": True},
+        {"tensor_cores": True},
     ],
 )
 def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
@@ -44,11 +44,11 @@ def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
         used(on_gpu=False, **setting)
 
 
-def test_the_batched_backward_pass_is_the_default_and_needs_our_blending():
-    assert used(raster=Raster.cuda)["raster_backward"] == "batched"
-    assert "raster_backward" not in used(raster=Raster.cuda, batched_backward=False)
+def test_the_backward_pass_on_tensor_cores_needs_our_blending():
+    assert used(raster=Raster.cuda, tensor_cores=None)["raster_backward"] == "tensor_cores"
+    assert "raster_backward" not in used(raster=Raster.cuda)
     with pytest.raises(SplatlabError, match=r"needs kernels\.raster=cuda"):
-        used(batched_backward=True)
+        used(tensor_cores=True)
 
 
 def test_a_recipe_prefers_our_blending_only_where_it_can_run():

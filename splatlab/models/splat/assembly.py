@@ -78,8 +78,9 @@ def assemble_splats(
         ranks=ranks,
         half_sh_moments=config.half_sh_moments,
         compact=bool(config.compact),
-        lazy=bool(config.lazy_sh),
+        lazy=bool(config.lazy),
     )
+    state.is_sortable = kernels.morton_order and ranks is ALONE  # shards would trade all their rows
 
     like = state.params.means
     parts = _corrections(scene, config, kernels, like, corrections or {})

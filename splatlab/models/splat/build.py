@@ -98,11 +98,11 @@ def settled(config: RunConfig, kernels: Kernels) -> RunConfig:
     # A user's class may assign float32 to the higher SH, or read Adam's moments.
     is_ours = type(config.strategy) in BUILT_IN
     compact = chosen(model.compact, is_ours and not model.half_sh_moments)
-    lazy = chosen(model.lazy_sh, is_ours and not model.visible_only)
+    lazy = chosen(model.lazy, is_ours and not model.visible_only)
     return replace(
         config,
         data=replace(data, photos_on_gpu=chosen(data.photos_on_gpu, config.trainer.ranks == 1)),
-        model=replace(model, compact=compact, lazy_sh=lazy),
+        model=replace(model, compact=compact, lazy=lazy),
     )
 
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -30,7 +31,7 @@ from splatlab.ops.variants import Kernels, Op, Step
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
-from splatlab.splats.backend import Update
+from splatlab.splats.backend import Projection, Update
 from splatlab.splats.clearance import clear_balls, keep_clear
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.sharded_state import ShardedState
@@ -149,7 +150,7 @@ class SplatModel:
             absgrad=Statistic.absgrad in wanted,
             weights=Statistic.weight in wanted,
             error_map=strategy.error_map if Statistic.error in wanted else None,
-            pose_gradient=self._moves_poses,
+            pose_gradient=any(map(_moves_poses, self.corrections.values())),
         )
         *rates, means_per_size = self._rates()
         share = self.state.count / max(self.state.total, 1)  # the regularisers are means
@@ -181,33 +182,29 @@ class SplatModel:
 
     def launch(self, plan: StepPlan, tiled_step: TiledStep | None = None) -> Tensor:
         """The device's half of `update`. It may come some steps after its plan."""
-        views, parts = plan.views, self.corrections.values()
+        views, parts, step = plan.views, self.corrections.values(), tiled_step or self.tiled_step
         poses = plan.poses or self._poses_as_given(views)
         for part in parts:
             part.begin(plan.photo_indices)
             poses = part.move(poses)
         with stage("render"):
-            projection, losses, skip, weighed = (tiled_step or self.tiled_step).differentiate(
+            projection, losses, skip = step.differentiate(
                 self.state.params, views, poses, plan.backgrounds, plan.sh_degree, plan.request
             )
-        with stage("update"):
-            scales = statistic_scales(views)
-            add = statistics.gather(self.state, plan.statistics, projection, weighed, scales, skip)
-            update = replace(plan.update, skip=skip, regularizers=losses[-1:])
-            if plan.noise_scale:
-                fill, means = self.noise_source(plan), self.state.params.means
-                update = replace(
-                    update, noise=Shards(self.ranks).draw(means, self.state.total, fill)
-                )
-            pose_grads = projection.update(self.state, update)
-            add()
-        del projection, weighed, add
-        if self.ranks is not ALONE:
-            self.ranks.all_reduce([update.regularizers, *(pose_grads or ())])
+        end = plan.end._replace(skip=skip, penalties=losses[-1:])
 
-        end = plan.end._replace(skip=skip, penalties=update.regularizers, pose_grads=pose_grads)
-        for part in parts:
-            part.update(end)
+        def update_geometry() -> None:
+            nonlocal end, projection
+            end = end._replace(pose_grads=self._update_splats(plan, projection, skip, losses[-1:]))
+            del projection  # the corrections must not run out of memory now
+            for part in filter(_moves_poses, parts):
+                part.update(end)
+
+        def update_colors() -> None:
+            for part in filterfalse(_moves_poses, parts):
+                part.update(end)
+
+        step.in_any_order([update_geometry, update_colors], are_tiles=False)
         if self.ranks is not ALONE:
             self.ranks.broadcast([t for part in parts for t in part.order_dependent()])
         return losses
@@ -295,9 +292,20 @@ class SplatModel:
         balls = clear_balls(cameras, self.scene.points, self.config.clearance)
         return self._unset.new_tensor(balls)
 
-    @cached_property
-    def _moves_poses(self) -> bool:
-        return any(type(part).move is not Correction.move for part in self.corrections.values())
+    def _update_splats(
+        self, plan: StepPlan, projection: Projection, skip: Tensor, regularizers: Tensor
+    ) -> Poses | None:
+        """Returns the gradient of the poses, if they move."""
+        with stage("update"):
+            update = replace(plan.update, skip=skip, regularizers=regularizers)
+            if plan.noise_scale:
+                fill, means = self.noise_source(plan), self.state.params.means
+                noise = Shards(self.ranks).draw(means, self.state.total, fill)
+                update = replace(update, noise=noise)
+            pose_grads = projection.update(self.state, update)
+        if self.ranks is not ALONE:
+            self.ranks.all_reduce([regularizers, *(pose_grads or ())])
+        return pose_grads
 
     def _context(self, purpose: str = "noise") -> StepContext:
         self._generator.manual_seed(derive_seed(self.seed, purpose, self.steps_done))
@@ -327,3 +335,7 @@ class SplatModel:
         means = lr.means * self.scene.scale * decay
         others = (lr.log_scales, lr.quats, lr.logit_opacities, lr.sh_dc, lr.sh_rest)
         return [rate * shared for rate in (means, *others, lr.means * lr.means_per_size * decay)]
+
+
+def _moves_poses(correction: Correction) -> bool:
+    return type(correction).move is not Correction.move

@@ -181,7 +181,7 @@ class SplatModule(RunModule):
     def summary(self) -> dict[str, Any]:
         launch = {**self._queue.summary(), "photos_on_gpu": self._photos.have_stayed}
         model = self.model
-        state = {"compact": model.state.compact, "lazy_sh": model.state.lazy}
+        state = {"compact": model.state.compact, "lazy": model.state.lazy}
         return {**self.curves(), "sh_degree": model.sh_degree, "state": state, "launch": launch}
 
     def _fit_grid(self) -> None:

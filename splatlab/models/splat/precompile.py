@@ -25,7 +25,7 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
             "splat_update",
             **storage,
             HALF_MOMENTS=int(model.half_sh_moments and not model.compact),
-            LAZY=int(bool(model.lazy_sh)),
+            LAZY=int(bool(model.lazy)),
             VISIBLE_ONLY=int(model.visible_only),
             EXTRA_GRADS=0,
         )
@@ -33,12 +33,13 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
             yield Kernel("ball_distance.cu", "ball_distance")
     if kernels.binning is Raster.cuda:
         yield Kernel("binning.cu", "bin_count")
+        yield Kernel("bin_sort.cu", "bin_sort")
     if kernels.raster is Raster.cuda:
         absgrad = Statistic.absgrad in statistics
         weighs = 2 if Statistic.error in statistics else int(Statistic.weight in statistics)
         for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, 0), (False, 0)}:
             channels = Channels(absgrad=with_absgrad)
-            yield blend_kernel("blend_backward", channels, with_weights, kernels.batched_backward)
+            yield blend_kernel("blend_backward", channels, with_weights, kernels.tensor_cores)
         if kernels.launch is not Launch.eager:
             yield Kernel("staging.cu", "store_words")
     if config.data.photos_on_gpu and config.data.coarse != CoarseToFine():

@@ -8,6 +8,7 @@ import torch
 from splatlab.models.splat.data_module import TileDataModule
 from splatlab.models.splat.memory import MemoryPlan
 from splatlab.models.splat.model import SplatModel
+from splatlab.models.splat.staged_step import tiles_at_once
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class ResidentPhotos:
         model, state = self._model, self._model.state
         # Without a cap, a round of densification may double the splats.
         splats = state.capacity if model.strategy.max_gaussians else 2 * state.count
-        at_once = 1e6 * model.kernels.concurrent_megapixels
-        pixels = max(self._most_pixels / self._data.grid**2, min(at_once, self._most_pixels))
+        tile = self._most_pixels / self._data.grid**2
+        at_once = tiles_at_once(model.kernels, tile, has_spare_memory=True)
+        pixels = min(at_once * tile, self._most_pixels)
         used = splats * (memory.stored_per_splat + memory.working_per_splat)
         return used + pixels * memory.per_pixel + self._data.device_bytes <= memory.budget

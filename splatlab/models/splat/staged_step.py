@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,18 +18,28 @@ from splatlab.geometry.camera import Poses
 from splatlab.losses import PhotometricLoss, Target
 from splatlab.models.splat.model import SplatModel, StepPlan
 from splatlab.ops import photometric
+from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import Rendering
 from splatlab.ops.staged import Capacity, StepParameters
 from splatlab.ops.streams import side_by_side
-from splatlab.ops.variants import Op, Raster, Step
-from splatlab.splats.fused import FusedBackend
-from splatlab.splats.rasterizers import bounded_rasterizer
+from splatlab.ops.variants import Kernels, Op, Raster, Step
+from splatlab.splats.backend import Projection
+from splatlab.splats.fused import FusedBackend, FusedProjection, Staging
+from splatlab.splats.rasterizers import Rasterizer, bounded_rasterizer
 from splatlab.splats.statistics import Statistic
-from splatlab.splats.step import Gradients, TiledStep, loss_weights
+from splatlab.splats.step import TiledStep, loss_weights
 from splatlab.splats.strategies.base import Strategy
 
 _MOST_TILES_AT_ONCE = 16
 _LOSS = struct.Struct("5f")  # of a view: the background, and the weights of L1 and SSIM
+_JUDGE = Kernel("staging.cu", "judge_step")
+
+
+class Sizes(NamedTuple):
+    """Of the buffers whose true lengths only the device knows."""
+
+    overlaps: int  # of a tile
+    rows: int  # of a view's screen splats
 
 
 def obstacle(model: SplatModel) -> str | None:
@@ -52,6 +62,14 @@ def obstacle(model: SplatModel) -> str | None:
     if has_own_map and Statistic.error in strategy.statistics:
         return f"{type(strategy).__name__} has an error map of its own"
     return None
+
+
+def tiles_at_once(kernels: Kernels, tile_pixels: float, has_spare_memory: bool) -> int:
+    """Even beside a large tile, another's sorting and loss use what its blending leaves idle."""
+    if not kernels.concurrent_megapixels:
+        return 1
+    fitting = int(1e6 * kernels.concurrent_megapixels / tile_pixels)
+    return min(max(fitting, 1 + has_spare_memory), _MOST_TILES_AT_ONCE)
 
 
 class StepInputs(NamedTuple):
@@ -90,8 +108,7 @@ class Stager:
 class StagedStep:
     """`load` any plan of one shape, and then `launch` with the same arguments every time.
 
-    A step that exceeds the capacity changes nothing, and nor does any after it. `voided` counts
-    those.
+    A step that exceeds the sizes changes nothing, and nor does any after it.
     """
 
     def __init__(
@@ -99,10 +116,10 @@ class StagedStep:
         model: SplatModel,
         plan: StepPlan,
         inputs: StepInputs,
-        capacity: Capacity,  # of a tile's overlaps
-        voided: Tensor,  # [1] int32
+        sizes: Sizes,
+        status: Tensor,  # [3] int32: the `Sizes` needed so far, and the number of void steps
     ) -> None:
-        self._model, self._capacity, self._voided = model, capacity, voided
+        self._model, self._voided = model, status[2:]
         self._parameters = StepParameters(inputs.sections, model.device)
         *numbers, of_backend = self._parameters.sections[:4]
         matrices, centers, losses = (section.view(torch.float32) for section in numbers)
@@ -122,14 +139,18 @@ class StagedStep:
         )
         step = model.tiled_step
         tile_pixels = max(tile.box.area for view in views for tile in view.tiles)
-        at_once = int(1e6 * model.kernels.concurrent_megapixels / tile_pixels)
+        is_resident = plan.views[0].pixels.rgb.is_cuda  # photos stay only while there is room
+        at_once = tiles_at_once(model.kernels, tile_pixels, has_spare_memory=is_resident)
+        staging, overlaps = Staging(of_backend, sizes.rows), Capacity(sizes.overlaps, status[:1])
         self._step = _BoundedStep(
-            _StagedBackend(cast(FusedBackend, step.backend), of_backend),  # type: ignore[arg-type]
-            partial(bounded_rasterizer, capacity, batched=model.kernels.batched_backward),
+            _StagedBackend(cast(FusedBackend, step.backend), staging),  # type: ignore[arg-type]
+            partial(bounded_rasterizer, overlaps, tensor_cores=model.kernels.tensor_cores),
             [_StagedLoss(losses[:, 3:])],
             step.corrections,
-            capacity=capacity,
-            tiles_at_once=min(at_once, _MOST_TILES_AT_ONCE),
+            sizes=sizes,
+            needed=status[:2],
+            is_void=status.new_empty(1),
+            tiles_at_once=at_once,
         )
 
     def load(self, plan: StepPlan, inputs: StepInputs) -> None:
@@ -144,33 +165,39 @@ class StagedStep:
         parts = cast(Sequence[Recordable], self._step.corrections)
         for part, section in zip(parts, self._parameters.sections[4:], strict=True):
             part.staged = section
-        is_void = self._voided.new_empty(1, dtype=torch.bool)  # nothing may fail after the update
         try:
             losses = self._model.launch(self._plan, self._step)
         finally:
             for part in parts:
                 part.staged = None
-        self._voided += torch.gt(self._capacity.needed, self._capacity.size, out=is_void)
+        self._voided += self._step.is_void  # only now, since a step that failed is not queued
         return losses
 
 
 @dataclass(frozen=True, kw_only=True)
 class _BoundedStep(TiledStep):
-    capacity: Capacity
+    sizes: Sizes
+    needed: Tensor  # [2] int32
+    is_void: Tensor  # [1] int32
     tiles_at_once: int
 
-    def differentiate(self, *arguments: Any, **options: Any) -> Gradients:
-        gradients = super().differentiate(*arguments, **options)
-        gradients.skip.masked_fill_(self.capacity.needed[0] > self.capacity.size, 1)
-        return gradients
+    def _rasterizer_of(self, projection: Projection, slot: int) -> Rasterizer:
+        length = cast(FusedProjection, projection).ends[slot, -1:]
+        return partial(self.rasterizer, length=length)  # type: ignore[call-arg]
 
-    def _take_tiles(self, jobs: Sequence[Callable[[], None]]) -> None:
-        side_by_side(jobs, self.tiles_at_once, self.capacity.needed.device)
+    def _skip(self, projection: Projection, losses: Tensor) -> Tensor:
+        ends, skip = cast(FusedProjection, projection).ends, losses.new_empty(())
+        outputs = (self.needed, self.is_void, skip)
+        _JUDGE(1, 1, losses, len(losses), ends, *ends.shape, *self.sizes, *outputs)
+        return skip
+
+    def in_any_order(self, jobs: Sequence[Callable[[], None]], are_tiles: bool = True) -> None:
+        side_by_side(jobs, self.tiles_at_once if are_tiles else len(jobs), self.needed.device)
 
 
 class _StagedBackend:
-    def __init__(self, backend: FusedBackend, parameters: Tensor) -> None:
-        self.project = partial(backend.project, parameters=parameters)
+    def __init__(self, backend: FusedBackend, staging: Staging) -> None:
+        self.project = partial(backend.project, staging=staging)
 
 
 class _StagedLoss(PhotometricLoss):

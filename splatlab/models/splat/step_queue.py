@@ -1,6 +1,7 @@
 """Queueing steps on the GPU without waiting for them, and redoing those that did not fit."""
 
 import logging
+import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,8 @@ from torch import Tensor
 
 from splatlab.data.tiles import View
 from splatlab.models.splat.model import SplatModel, StepPlan
-from splatlab.models.splat.staged_step import StagedStep, Stager, StepInputs, obstacle
+from splatlab.models.splat.staged_step import Sizes, StagedStep, Stager, StepInputs, obstacle
 from splatlab.ops.graphs import Graph
-from splatlab.ops.staged import Capacity
 from splatlab.ops.stages import stages_wait
 from splatlab.ops.streams import LateReading
 from splatlab.ops.variants import Launch
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Attempt = Callable[[Callable[[Sequence[View]], Tensor], Sequence[View]], Tensor]
 
 _STEPS_BETWEEN_READINGS = 4  # the host runs up to twice as many steps ahead
-_HEADROOM = 1.4  # of the capacity over the most overlaps that a tile has had
+_HEADROOM = 1.4  # of a size over the most that has been needed
 _LEAST_HEADROOM = 1.1
 _MOST_OVERLAPS = 2**31 - 2
 _MOST_SHAPES = 16
@@ -65,11 +65,11 @@ class StepQueue:
         self._settings: Hashable = None  # that all entries have
         self._warm: set[Hashable] = set()
         self._staged_at: deque[int] = deque(maxlen=_MOST_SHAPES)
-        self._size = self._most_overlaps = self._tiles = 0
+        self._sizes = self._needed = Sizes(0, 0)
+        self._tiles = 0
         if self.is_on:
             self._stager = Stager(model)
-            # The most overlaps of a tile, and the number of void steps.
-            self._status = torch.zeros(2, dtype=torch.int32, device=model.device)
+            self._status = torch.zeros(3, dtype=torch.int32, device=model.device)  # see StagedStep
             self._reading = LateReading(self._status)
 
     @property
@@ -120,14 +120,14 @@ class StepQueue:
         """Wait for the queued steps, and redo the void ones."""
         if not self._unsettled:
             return
-        needed, voided = self._status.tolist()
+        *needed, voided = self._status.tolist()
         void = self._unsettled[len(self._unsettled) - voided :]
         self._unsettled, self._steps_read = [], 0
-        self._most_overlaps = needed
-        if self._is_tight(needed):
+        self._needed = Sizes(*needed)
+        if self._is_tight(self._needed):
             self._entries.clear()
         if voided:
-            self._status[1] = 0
+            self._status[2] = 0
             self._counts["redone_steps"] += voided
             self.has_lost_steps = True
             for plan, losses in void:
@@ -165,13 +165,17 @@ class StepQueue:
     def _redo(self, plan: StepPlan, views: Sequence[View]) -> Tensor:
         return self._model.launch(plan._replace(views=views))
 
-    def _is_tight(self, needed: int) -> bool:
-        return _LEAST_HEADROOM * needed > self._size
+    def _is_tight(self, needed: Sizes) -> bool:
+        return any(map(operator.gt, self._padded(needed, _LEAST_HEADROOM), self._sizes))
+
+    def _padded(self, needed: Sizes, headroom: float) -> Sizes:
+        overlaps, rows = (round(headroom * size) for size in needed)
+        return Sizes(min(overlaps, _MOST_OVERLAPS), min(rows, self._model.state.count))
 
     def _read_late(self) -> None:
         """Look at the last reading, while the device has the steps since then to work on."""
         if self._steps_read:
-            if self._is_tight(self._reading.result()[0]):
+            if self._is_tight(Sizes(*self._reading.result()[:2])):
                 self.settle()
                 return
             del self._unsettled[: self._steps_read]
@@ -181,8 +185,12 @@ class StepQueue:
     def _entry(self, plan: StepPlan, inputs: StepInputs) -> _Entry | None:
         """None if the run has become eager."""
         state = self._model.state
-        optional = (plan.statistics, plan.update.stat_scales is None, not plan.noise_scale)
-        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, *optional)
+        optional = (
+            plan.update.stat_scales is None,
+            plan.update.acts_on_unseen,
+            not plan.noise_scale,
+        )
+        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, plan.statistics, *optional)
         if settings != self._settings:
             self.release()
             self._settings = settings
@@ -200,16 +208,18 @@ class StepQueue:
         made.append(step)
         if not self._entries:
             self._size_for(plan.views[0])
-        capacity = Capacity(self._size, self._status[:1])
-        staged = StagedStep(self._model, plan, inputs, capacity, self._status[1:])
+        staged = StagedStep(self._model, plan, inputs, self._sizes, self._status)
         return self._entries.setdefault(inputs.shape, _Entry(staged))
 
     def _size_for(self, view: View) -> None:
+        count, (overlaps, rows) = self._model.state.count, self._needed
         if len(view.tiles) != self._tiles:
-            self._tiles, self._most_overlaps = len(view.tiles), 0
-            self._status.zero_()
-        guess = (2 * self._model.state.count + view.region.area // 4) // view.grid
-        self._size = min(round(_HEADROOM * (self._most_overlaps or guess)), _MOST_OVERLAPS)
+            self._tiles, overlaps = len(view.tiles), 0
+            self._status[0] = 0
+        self._status[1].clamp_(max=count)
+        self._needed = Sizes(overlaps, rows)
+        guess = (2 * count + view.region.area // 4) // view.grid
+        self._sizes = self._padded(Sizes(overlaps or guess, rows or count), _HEADROOM)
 
 
 class _SettlingState:

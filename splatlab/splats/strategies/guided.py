@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from splatlab.distributed.ranks import ALONE
 from splatlab.distributed.shards import Shards
 from splatlab.errors import NOT_NEGATIVE, require, require_within
 from splatlab.geometry.rotations import quat_to_matrix
@@ -80,8 +79,8 @@ class GuidedStrategy(Strategy):
             if self.halve_opacity_every and done % (self.halve_opacity_every * epoch) == 0:
                 logits = state.params.logit_opacities
                 logits.copy_((logits.sigmoid() / 2).logit(1e-6))
-            if ends_epoch and state.stats.is_cuda and state.ranks is ALONE:
-                state.sort()  # which shards could do only by trading all their rows
+            if ends_epoch:
+                state.sort()
         if ends_epoch:
             state.buffers["importance"].zero_()
         for values in state.statistics.values():

@@ -1,0 +1,110 @@
+// Orders the (depth, row) keys of each bin, of which no two are equal. See binning.cu.
+#include "warp.cuh"
+
+constexpr int THREADS = 256, CHUNK = 2048, KEYS = CHUNK / THREADS;  // of a thread
+constexpr int MEAN_BUCKET = 16, MOST_BUCKETS = CHUNK / MEAN_BUCKET;
+using Key = unsigned long long;
+
+__device__ __forceinline__ int count_below(const Key* keys, int length, Key key) {
+    int below = 0;
+#pragma unroll 4
+    for (int i = 0; i < length; ++i) below += keys[i] < key;
+    return below;
+}
+
+// The same for sorted keys.
+__device__ __forceinline__ int rank_among(const Key* sorted, int length, Key key) {
+    int below = 0;
+    for (int step = CHUNK; step > 0; step /= 2)
+        if (below + step <= length && sorted[below + step - 1] < key) below += step;
+    return below;
+}
+
+// Calls emit(place, key) for each of up to CHUNK keys, once all are read.
+//
+// Depths crowd at surfaces, so a sample of the keys themselves bounds the buckets. Those are then
+// small enough for each key to count the ones below it.
+template <class Emit>
+__device__ __forceinline__ void sort_chunk(const Key* keys, int length, Emit emit) {
+    __shared__ Key bucketed[CHUNK], bounds[MOST_BUCKETS];
+    __shared__ int starts[MOST_BUCKETS + 1];
+    __shared__ unsigned char bucket_at[CHUNK];
+    const int thread = threadIdx.x, samples = (length - 1) / MEAN_BUCKET;
+    Key own[KEYS];
+#pragma unroll
+    for (int i = 0; i < KEYS; ++i)
+        if (i * THREADS + thread < length) own[i] = keys[i * THREADS + thread];
+    if (thread < samples) bucketed[thread] = keys[MEAN_BUCKET * thread + MEAN_BUCKET / 2];
+    if (thread < MOST_BUCKETS) bounds[thread] = ~0ull, starts[thread + 1] = 0;
+    __syncthreads();
+    if (thread < samples) bounds[count_below(bucketed, samples, bucketed[thread])] = bucketed[thread];
+    __syncthreads();
+
+    int buckets[KEYS], slots[KEYS];
+#pragma unroll
+    for (int i = 0; i < KEYS; ++i) {
+        if (i * THREADS + thread >= length) break;
+        buckets[i] = 0;
+#pragma unroll
+        for (int step = MOST_BUCKETS / 2; step > 0; step /= 2)
+            if (bounds[buckets[i] + step - 1] < own[i]) buckets[i] += step;
+        slots[i] = atomicAdd(starts + buckets[i] + 1, 1);
+    }
+    __syncthreads();
+    if (thread < 32) {
+        constexpr int RUN = MOST_BUCKETS / 32;
+        int* const sizes = starts + 1 + RUN * thread;
+        int ends[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) ends[i] = sizes[i] + (i ? ends[i - 1] : 0);
+        const int before = warp_prefix_sum(ends[RUN - 1], thread) - ends[RUN - 1];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) sizes[i] = before + ends[i];
+        starts[0] = 0;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < KEYS; ++i) {
+        if (i * THREADS + thread >= length) break;
+        const int place = starts[buckets[i]] + slots[i];
+        bucketed[place] = own[i], bucket_at[place] = buckets[i];
+    }
+    __syncthreads();
+    for (int place = thread; place < length; place += THREADS) {
+        const int start = starts[bucket_at[place]], end = starts[bucket_at[place] + 1];
+        emit(start + count_below(bucketed + start, end - start, bucketed[place]), bucketed[place]);
+    }
+}
+
+// A block for each bin. `order` gets the splats' rows or, if `marks` is given, their places among
+// the marked splats; `mark_ends` is the prefix sum of the marks, which starts from `mark_base`.
+extern "C" __global__ void __launch_bounds__(THREADS) bin_sort(
+    unsigned long long* keys, const int* ends, int base, const int* marks, const int* mark_ends,
+    int mark_base, int* starts, int* order) {
+    const int start = blockIdx.x ? ends[blockIdx.x - 1] - base : 0;
+    const int length = ends[blockIdx.x] - base - start;
+    if (threadIdx.x == 0) starts[blockIdx.x] = start;
+    keys += start;
+    const auto emit = [&](int place, Key key) {
+        const unsigned row = (unsigned)key, word = row / 32;
+        order[start + place] =
+            marks ? mark_ends[word] - mark_base - __popc((unsigned)marks[word] >> row % 32) : row;
+    };
+
+    for (int first = 0; first < length; first += CHUNK) {
+        sort_chunk(keys + first, min(CHUNK, length - first), [&](int place, Key key) {
+            if (length <= CHUNK) emit(place, key);
+            else keys[first + place] = key;
+        });
+        __syncthreads();
+    }
+    if (length <= CHUNK) return;
+    // A crowded bin: a key's place is the sum of its ranks in all the sorted chunks.
+    for (int i = threadIdx.x; i < length; i += THREADS) {
+        const Key key = keys[i];
+        int place = i % CHUNK;
+        for (int first = 0; first < length; first += CHUNK)
+            if (first != (i & -CHUNK)) place += rank_among(keys + first, min(CHUNK, length - first), key);
+        emit(place, key);
+    }
+}

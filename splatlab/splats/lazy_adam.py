@@ -1,0 +1,84 @@
+"""Adam for a state that is compact or lazy. The reference of that in `csrc/splat_update.cu`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from splatlab.splats import compact
+from splatlab.splats.backend import ADAM_EPS, Update
+from splatlab.splats.gaussians import Gaussians
+from splatlab.splats.state import SplatState
+
+MAX_SKIPPED = 31  # in a row: so the rates at which steps are made up differ little from their own
+
+
+def step_in_torch(
+    state: SplatState,
+    grads: Gaussians,
+    seen: Tensor,  # [N]: false where the gradient is zero, so that a lazy state may wait
+    bases: int,  # the first so many of the higher SH have a gradient
+    all_waits: bool,  # or only the higher SH
+    update: Update,
+) -> None:
+    generator = torch.Generator(seen.device).manual_seed(update.number)
+    on_time = owed = torch.zeros_like(seen, dtype=torch.int64)  # -1 where a splat waits
+    if state.skipped_steps is not None:
+        waits = ~seen & (state.skipped_steps < MAX_SKIPPED)
+        owed = state.skipped_steps.long().masked_fill_(waits, -1)
+        state.skipped_steps.add_(1).mul_(waits)
+
+    sizes = state.params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
+    rates = [torch.full_like(sizes, rate) for rate in update.learning_rates]
+    rates[0] += update.means_per_size * sizes
+    *base, of_sh = zip(state.params, state.exp_avg, state.exp_avg_sq, grads, rates, strict=True)
+    for *stored, grad, rate in base:
+        lag = owed if all_waits else on_time
+        due = lag >= 0
+        values = [tensor[due].to(grad.dtype) for tensor in stored]
+        _step(values, grad[due], grad[due].square(), rate[due], lag[due], update)
+        for tensor, new in zip(stored, values, strict=True):
+            is_narrow = tensor.dtype == compact.MOMENT_DTYPE
+            tensor[due] = compact.rounded(new, tensor.dtype, generator) if is_narrow else new
+    if not bases:
+        return
+
+    *stored, grad, rate = of_sh
+    due = owed >= 0
+    param, exp_avg, exp_avg_sq = (tensor[due].to(grad.dtype) for tensor in stored)
+    squares = grad[due].square()
+    if state.exp_avg_scale is not None:
+        exp_avg *= state.exp_avg_scale[due]
+        squares = squares[:, :bases].mean((1, 2), keepdim=True)
+    _step((param, exp_avg, exp_avg_sq), grad[due], squares, rate[due], owed[due], update)
+    if state.exp_avg_scale is not None:
+        param = compact.rounded(param, compact.SH_DTYPE, generator)
+        exp_avg, state.exp_avg_scale[due] = compact.encode(exp_avg, generator)
+    for tensor, new in zip(stored, (param, exp_avg, exp_avg_sq), strict=True):
+        tensor[due] = new
+
+
+def _step(
+    values: Sequence[Tensor],  # a parameter and its moments: [K, ...], as are the next two
+    grad: Tensor,
+    squares: Tensor,
+    rates: Tensor,  # [K, 1]
+    skipped: Tensor,  # [K]: steps without a gradient, which are made up first
+    update: Update,
+) -> None:
+    (param, exp_avg, exp_avg_sq), (beta1, beta2) = values, update.betas
+    by_row = (-1, *[1] * (param.dim() - 1))
+    rates, skipped = rates.view(by_row) / (1 - beta1**update.number), skipped.view(by_row)
+    root_correction = math.sqrt(1 - beta2**update.number)
+
+    def move() -> Tensor:
+        return rates * exp_avg / (exp_avg_sq.sqrt() / root_correction + ADAM_EPS)
+
+    # Without a gradient, each step is a fixed share of the one before.
+    slowing = beta1 / math.sqrt(beta2) if beta1**2 < beta2 else 1.0
+    steps = torch.arange(MAX_SKIPPED + 1).to(grad)
+    param -= ((slowing**steps).cumsum(0) - 1)[skipped] * move()
+    exp_avg.mul_((beta1**steps)[skipped]).lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_((beta2**steps)[skipped]).lerp_(squares, 1 - beta2)
+    param -= move()
