@@ -4,55 +4,41 @@
 // time and their tables stay in L2. Features are [2 * levels, points], which coalesces their access.
 #include <cuda_fp16.h>
 
+#include "hash_cell.cuh"
+#include "warp.cuh"
+
 #ifndef FEATURE
 #define FEATURE __half
 #endif
 
-// A point's cell in one level.
-struct Cell {
-  unsigned low[3];
-  float fraction[3];
-  float cells_per_unit;
-  unsigned side, first_entry, hash_mask;  // the mask is 0 where every vertex has its own entry
-
-  __device__ Cell(const float* position, const int* level) {
-    const int resolution = level[0];
-    side = resolution + 1, first_entry = level[1], hash_mask = level[2];
-    cells_per_unit = 0.5f * resolution;
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      const float inside = fminf(fmaxf(position[axis], -1.f), 1.f);  // also of a NaN
-      const float scaled = __fmul_rn(inside + 1.f, cells_per_unit);
-      low[axis] = min(int(scaled), resolution - 1);
-      fraction[axis] = scaled - low[axis];
-    }
-  }
-
-  __device__ unsigned entry(int corner) const {
-    const unsigned x = low[0] + (corner & 1), y = low[1] + (corner >> 1 & 1),
-                   z = low[2] + (corner >> 2);
-    return first_entry + (hash_mask ? (x ^ y * 2654435761u ^ z * 805459861u) & hash_mask
-                                    : x + side * (y + side * z));
-  }
-
-  __device__ float share(int corner, int axis) const {
-    return corner >> axis & 1 ? fraction[axis] : 1.f - fraction[axis];
-  }
-
-  __device__ float weight(int corner) const {
-    return share(corner, 0) * share(corner, 1) * share(corner, 2);
-  }
-};
-
-__device__ __forceinline__ void add_to(float2* target, float x, float y) {
+__device__ __forceinline__ void add_to(float2* target, float2 value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};"
                :
-               : "l"(__cvta_generic_to_global(target)), "f"(x), "f"(y));
+               : "l"(__cvta_generic_to_global(target)), "f"(value.x), "f"(value.y));
 #else
-  atomicAdd(&target->x, x);
-  atomicAdd(&target->y, y);
+  atomicAdd(&target->x, value.x);
+  atomicAdd(&target->y, value.y);
 #endif
+}
+
+// A run is a warp's consecutive points in one cell, at two lanes a point. Returns whether this point
+// is the first of its run, whose `sums` then hold the whole run's.
+__device__ __forceinline__ bool sum_over_run(const Cell& cell, int lane, float2 (&sums)[4]) {
+  bool continues = lane >= 2;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis)
+    continues &= cell.low[axis] == __shfl_up_sync(ALL_LANES, cell.low[axis], 2);
+  // Bit `l` says that the lane `l + offset` is in the run of the lane `l`.
+  unsigned reaches = __ballot_sync(ALL_LANES, continues) >> 2;
+  for (int offset = 2; reaches; reaches &= reaches >> offset, offset *= 2) {
+#pragma unroll
+    for (float2& sum : sums) {
+      const float x = __shfl_down_sync(ALL_LANES, sum.x, offset), y = __shfl_down_sync(ALL_LANES, sum.y, offset);
+      if (reaches >> lane & 1) sum.x += x, sum.y += y;
+    }
+  }
+  return !continues;
 }
 
 extern "C" __global__ void hash_encode(const float* __restrict__ positions,
@@ -61,41 +47,43 @@ extern "C" __global__ void hash_encode(const float* __restrict__ positions,
                                        FEATURE* __restrict__ features, long long points) {
   const long long point = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (point >= points) return;
-  const Cell cell(positions + 3 * point, levels + 3 * blockIdx.y);
-  float2 values[8];
-#pragma unroll
-  for (int corner = 0; corner < 8; ++corner) values[corner] = table[cell.entry(corner)];
-  float x = 0, y = 0;
-#pragma unroll
-  for (int corner = 0; corner < 8; ++corner) {
-    x += cell.weight(corner) * values[corner].x;
-    y += cell.weight(corner) * values[corner].y;
-  }
-  features[2 * blockIdx.y * points + point] = FEATURE(x);
-  features[(2 * blockIdx.y + 1) * points + point] = FEATURE(y);
+  const float2 blend = Cell(positions + 3 * point, levels + 3 * blockIdx.y).blend(table);
+  features[2 * blockIdx.y * points + point] = FEATURE(blend.x);
+  features[(2 * blockIdx.y + 1) * points + point] = FEATURE(blend.y);
 }
 
 // Adds to `d_table`, and to `d_positions` unless that is null.
+//
+// Atomics bound it. So a point has two lanes, for its cell's low and high x, whose entries mostly
+// share a sector and then travel as one request. And a ray's neighbouring samples in one cell are
+// summed first.
 extern "C" __global__ void hash_encode_backward(const float* __restrict__ positions,
                                                 const float2* __restrict__ table,
                                                 const int* __restrict__ levels,
                                                 const FEATURE* __restrict__ d_features,
                                                 float2* d_table, float* d_positions,
                                                 long long points) {
-  const long long point = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-  if (point >= points) return;
-  const float dx = float(d_features[2 * blockIdx.y * points + point]);
-  const float dy = float(d_features[(2 * blockIdx.y + 1) * points + point]);
-  if (dx == 0 && dy == 0) return;
+  const int lane = threadIdx.x % 32, side = lane % 2;
+  const long long place = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 2;
+  const long long point = min(place, points - 1);  // spare lanes stay for the shuffles
   const Cell cell(positions + 3 * point, levels + 3 * blockIdx.y);
+  const float dx = place < points ? float(d_features[2 * blockIdx.y * points + point]) : 0.f;
+  const float dy = place < points ? float(d_features[(2 * blockIdx.y + 1) * points + point]) : 0.f;
+
+  float2 sums[4];
 #pragma unroll
-  for (int corner = 0; corner < 8; ++corner)
-    add_to(d_table + cell.entry(corner), cell.weight(corner) * dx, cell.weight(corner) * dy);
+  for (int i = 0; i < 4; ++i) sums[i] = {cell.weight(2 * i + side) * dx, cell.weight(2 * i + side) * dy};
+  if (sum_over_run(cell, lane, sums)) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (sums[i].x != 0 || sums[i].y != 0) add_to(d_table + cell.entry(2 * i + side), sums[i]);
+  }
   if (!d_positions) return;
 
   float slope[3] = {};
 #pragma unroll
-  for (int corner = 0; corner < 8; ++corner) {
+  for (int i = 0; i < 4; ++i) {
+    const int corner = 2 * i + side;
     const float2 value = table[cell.entry(corner)];
     const float pull = value.x * dx + value.y * dy;
 #pragma unroll
@@ -104,7 +92,9 @@ extern "C" __global__ void hash_encode_backward(const float* __restrict__ positi
                      cell.share(corner, (axis + 2) % 3);
   }
 #pragma unroll
-  for (int axis = 0; axis < 3; ++axis)
-    if (fabsf(positions[3 * point + axis]) <= 1.f)
-      atomicAdd(d_positions + 3 * point + axis, slope[axis] * cell.cells_per_unit);
+  for (int axis = 0; axis < 3; ++axis) {
+    const float both = slope[axis] + __shfl_xor_sync(ALL_LANES, slope[axis], 1);
+    if (side == 0 && both != 0 && fabsf(positions[3 * point + axis]) <= 1.f)
+      atomicAdd(d_positions + 3 * point + axis, both * cell.cells_per_unit);
+  }
 }

@@ -82,12 +82,12 @@ class _Encode(torch.autograd.Function):
         points, d_table = positions.shape[0], torch.zeros_like(table)
         d_positions = torch.zeros_like(positions) if ctx.needs_input_grad[0] else None
         tensors = (positions, table, levels, d_features.contiguous(), d_table, d_positions)
-        _BACKWARD[d_features.dtype](_grid(points, levels), _THREADS, *tensors, points)
+        _BACKWARD[d_features.dtype](_grid(2 * points, levels), _THREADS, *tensors, points)
         return d_positions, d_table, None, None
 
 
-def _grid(points: int, levels: Tensor) -> tuple[int, int]:
-    return -(-points // _THREADS), levels.shape[0]
+def _grid(threads: int, levels: Tensor) -> tuple[int, int]:
+    return -(-threads // _THREADS), levels.shape[0]
 
 
 def _corners(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -56,6 +56,14 @@ def test_the_kernels_equal_the_reference(kernel_device, dtype):
     assert_equals_reference(*inputs(kernel_device), dtype)
 
 
+def test_neighbours_in_one_cell_are_summed_in_runs_of_any_length(kernel_device):
+    positions, table, levels = inputs(kernel_device, points=9, plan=(3, 3, 64, 9))
+    lengths = torch.tensor([1, 2, 3, 40, 5, 1, 16, 9, 2], device=kernel_device)
+    positions = positions[[2, 3, 2, 4, 5, 4, 6, 0, 7]].repeat_interleave(lengths, 0)
+    positions += 0.01 * torch.rand_like(positions)
+    assert_equals_reference(positions, table, levels, torch.float32)
+
+
 @pytest.mark.gpu
 def test_the_kernels_equal_the_reference_at_training_size():
     assert_equals_reference(*inputs("cuda", 100_000, (16, 16, 4096, 19)), torch.float16)
