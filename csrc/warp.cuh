@@ -18,10 +18,11 @@ __device__ __forceinline__ float warp_sum(float value) {
 }
 
 // The sum of `value` over the lanes up to and including this one.
-__device__ __forceinline__ int warp_prefix_sum(int value, int lane) {
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T value, int lane) {
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {
-        const int before = __shfl_up_sync(ALL_LANES, value, offset);
+        const T before = __shfl_up_sync(ALL_LANES, value, offset);
         if (lane >= offset) value += before;
     }
     return value;

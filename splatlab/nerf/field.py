@@ -13,17 +13,19 @@ from splatlab.geometry import sh
 from splatlab.nerf.bounds import contract
 from splatlab.nerf.config import FieldConfig
 from splatlab.ops import hash_grid
+from splatlab.ops.field_mlps import GEOMETRY, HARMONICS, LARGEST_LOG_DENSITY, shade_cuda
+from splatlab.ops.march import Density
 
-_GEOMETRY = 16  # features that pass from density to colour; the first is the log density
 _NARROWEST = 8  # tensor cores want every width to be a multiple of this
-_HARMONICS = sh.basis_count(sh.MAX_DEGREE)
-_LARGEST_LOG_DENSITY = 16.0
 _POINTS_AT_ONCE = {"cuda": 2**22, "cpu": 2**15}  # where no gradient is kept
 
 
 class Numerics(NamedTuple):
     dtype: torch.dtype  # of features and activations; parameters and results are float32
-    use_kernels: bool
+    use_kernels: bool  # for the hash encoding
+    fused_mlps: bool = False  # of the radiance field; needs float16
+    fused_march: bool = False  # through an occupancy grid; needs float16
+    fused_composite: bool = False  # of that march's samples
 
 
 class Mlp(nn.Module):
@@ -67,17 +69,25 @@ class DensityField(nn.Module):
 
     def _features(self, positions: Tensor) -> Tensor:
         """With the extra rows of `_padded`."""
+        return self.geometry(self._encoded(_padded(positions)))
+
+    def _encoded(self, positions: Tensor) -> Tensor:
         inside = positions if self._bounded else contract(positions)
-        return self.geometry(self._encode(_padded(inside), self.table, self.levels, self._dtype))
+        return self._encode(inside, self.table, self.levels, self._dtype)
 
 
 class RadianceField(DensityField):
     harmonics: Tensor
 
     def __init__(self, config: FieldConfig, bounded: bool, numerics: Numerics) -> None:
-        super().__init__(config, bounded, numerics, _GEOMETRY)
-        self.color = Mlp([_HARMONICS + _GEOMETRY, config.width, config.width, _NARROWEST])
+        super().__init__(config, bounded, numerics, GEOMETRY)
+        self.color = Mlp([HARMONICS + GEOMETRY, config.width, config.width, _NARROWEST])
         self.register_buffer("harmonics", _harmonics_of_monomials())
+        self._width, self._is_fused = config.width, numerics.fused_mlps
+
+    def density_for_kernels(self) -> Density:
+        weights = _flat(self.geometry)
+        return Density(self.table, self.levels, weights, self._width, not self._bounded)
 
     def encode_directions(self, directions: Tensor) -> Tensor:
         """The spherical harmonics `[R, 16]` of unit vectors, in 4 ops and not 50."""
@@ -90,14 +100,21 @@ class RadianceField(DensityField):
             parts = map(self.forward, positions.split(limit), views.split(limit))
             colors, densities = zip(*parts, strict=True)
             return torch.cat(colors), torch.cat(densities)
+        if self._is_fused:
+            weights = _flat(self.geometry, self.color)
+            return shade_cuda(self._encoded(positions), views, weights, self._width)
         features = self._features(positions)
         logits = self.color(torch.cat([_padded(views), features], 1))
         return _corner(logits, count, 3).float().sigmoid(), _density(features, count)
 
 
+def _flat(*mlps: Mlp) -> Tensor:
+    return torch.cat([weight.flatten() for mlp in mlps for weight in mlp.parameters()])
+
+
 def _density(features: Tensor, count: int) -> Tensor:
     logs = _corner(features, count, 1).squeeze(1).float() - 1
-    return F.hardtanh(logs, -math.inf, _LARGEST_LOG_DENSITY).exp()  # a clamp, with one op backward
+    return F.hardtanh(logs, -math.inf, LARGEST_LOG_DENSITY).exp()  # a clamp, with one op backward
 
 
 def _corner(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -123,6 +140,6 @@ def _harmonics_of_monomials() -> Tensor:
     """`[64, 16]`. The harmonics are cubics, so a fit on any few hundred directions is exact."""
     generator = torch.Generator().manual_seed(0)
     directions = F.normalize(torch.randn(256, 3, dtype=torch.float64, generator=generator))
-    each_alone = torch.eye(_HARMONICS, dtype=torch.float64)[None]
+    each_alone = torch.eye(HARMONICS, dtype=torch.float64)[None]
     harmonics = sh.evaluate(sh.MAX_DEGREE, directions, each_alone)
     return (torch.linalg.pinv(_monomials(directions), rtol=1e-9) @ harmonics).float()

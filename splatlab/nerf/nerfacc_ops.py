@@ -1,23 +1,13 @@
-"""The three NerfAcc ops that need CUDA, each beside its torch reference for a CPU."""
+"""NerfAcc's ops on rays. Each of the three that need CUDA has a torch reference for a CPU."""
 
 import math
-from typing import NamedTuple
 
 import nerfacc
 import torch
 from torch import Tensor
 
 from splatlab.nerf.bounds import cross_cube
-
-_MOST_STEPS = 2**21  # farther out, a step is lost in float32 and NerfAcc's kernel would never end
-
-
-class Samples(NamedTuple):
-    """Packed: sorted by ray, and along each by distance."""
-
-    ray_ids: Tensor  # [N] int64
-    distances: Tensor  # [N], to the middle of each step
-    packed_info: Tensor | None = None  # [R, 2]: each ray's first sample and count, if known
+from splatlab.ops.samples import MOST_STEPS, Samples, Stepping
 
 
 def step_lengths(distances: Tensor, step: float, cone_angle: float) -> Tensor | float:
@@ -37,7 +27,7 @@ def traverse_cuda(
     cone_angle: float,
 ) -> Samples:
     """The steps from `near` onwards whose middle lies in an occupied cell."""
-    far = torch.full_like(near, _MOST_STEPS * step)
+    far = torch.full_like(near, MOST_STEPS * step)  # or the kernel might never end
     _, samples, _ = nerfacc.traverse_grids(
         origins, directions, grid.binaries, grid.aabbs, near, far, step, cone_angle
     )
@@ -56,7 +46,7 @@ def traverse_torch(
     cascades, resolution = grid.binaries.shape[:2]
     outer = 2.0 ** (cascades - 1)
     enter, leave = cross_cube(origins, directions, outer)
-    near = near + ((enter - near).clamp(0, _MOST_STEPS * step) / step).floor() * step
+    near = near + ((enter - near).clamp(0, MOST_STEPS * step) / step).floor() * step
     index = torch.arange(math.ceil(2 * math.sqrt(3) * outer / step) + 2, device=near.device)
     if cone_angle:
         even = ((step / cone_angle - near) / step).ceil().clamp_min(0)[:, None]
@@ -81,26 +71,44 @@ def traverse_torch(
 
 def sum_before_cuda(samples: Samples, values: Tensor, rays: int) -> Tensor:
     """For each sample, the sum of `values [N]` over the samples before it on its ray."""
-    packed_info = samples.packed_info
-    if packed_info is None:
-        packed_info = _pack(samples.ray_ids, rays)
-    return nerfacc.exclusive_sum(values, packed_info)
+    return nerfacc.exclusive_sum(values, samples.spans(rays))
 
 
 def sum_before_torch(samples: Samples, values: Tensor, rays: int) -> Tensor:
     """Through NerfAcc's batched path, with every ray padded to the longest."""
     ray_ids = samples.ray_ids
-    starts, counts = _pack(ray_ids, rays).unbind(1)
+    starts, counts = samples.spans(rays).unbind(1)
     places = torch.arange(len(ray_ids), device=ray_ids.device) - starts[ray_ids]
     padded = values.new_zeros(rays, int(counts.max()))
     padded[ray_ids, places] = values
     return nerfacc.exclusive_sum(padded)[ray_ids, places]
 
 
-def _pack(ray_ids: Tensor, rays: int) -> Tensor:
-    """As `nerfacc.pack_info`, in fewer ops, and with the contiguous columns that its scans need."""
-    bounds = torch.searchsorted(ray_ids, torch.arange(rays + 1, device=ray_ids.device))
-    return torch.stack([bounds[:-1], bounds.diff()]).T
+def light(
+    samples: Samples, densities: Tensor, rays: int, stepping: Stepping
+) -> tuple[Tensor, Tensor]:
+    """`[N]` each: the transmittance up to a sample, and its alpha."""
+    sum_before = sum_before_cuda if densities.is_cuda else sum_before_torch
+    log_passing = densities * -step_lengths(samples.distances, *stepping)
+    return sum_before(samples, log_passing, rays).exp(), 1 - log_passing.exp()
+
+
+def composite(
+    samples: Samples,
+    colors: Tensor,  # [N, 3]
+    densities: Tensor,  # [N]
+    rays: int,
+    stepping: Stepping,
+    with_depth: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each ray's colour `[R, 3]`, opacity `[R]` and depth `[R]`, all premultiplied."""
+    weights = torch.mul(*light(samples, densities, rays, stepping))
+
+    def summed(values: Tensor | None) -> Tensor:
+        return nerfacc.accumulate_along_rays(weights, values, samples.ray_ids, rays)
+
+    rgb, opacity = summed(colors), summed(None).squeeze(1)
+    return rgb, opacity, summed(samples.distances[:, None]).squeeze(1) if with_depth else None
 
 
 def resample_cuda(edges: Tensor, cdf: Tensor, count: int, jitter: bool) -> Tensor:

@@ -32,12 +32,8 @@ class SceneField(nn.Module):
         self.register_buffer("center", torch.tensor(box.center, dtype=torch.float32))
         self.register_buffer("half_side", torch.tensor(box.half_side, dtype=torch.float32))
         self.field = RadianceField(config.field, box.bounded, numerics)
-        on_gpu = device.type == "cuda"
-        self.marcher: Marcher = (
-            OccupancyMarcher(config, box.bounded, on_gpu)
-            if marching is Marching.occupancy
-            else ProposalMarcher(config, box.bounded, on_gpu, numerics)
-        )
+        kind = OccupancyMarcher if marching is Marching.occupancy else ProposalMarcher
+        self.marcher: Marcher = kind(config, box.bounded, device.type == "cuda", numerics)
         self.rays_at_once = config.render_rays or _RAYS_AT_ONCE[device.type]
         self.to(device)
 

@@ -68,10 +68,14 @@ class Kernels:
 class NerfKernels:
     hash_grid: Op
     bilagrid: Op
+    mlp: Op = Op.torch
+    march: Op = Op.torch  # this and `composite` are of occupancy marching, and `torch` is NerfAcc
+    composite: Op = Op.torch
 
-    def in_use(self, bilagrid: bool) -> dict[str, str]:
-        used = {"hash_grid": self.hash_grid.name}
-        return used | {"bilagrid": self.bilagrid.name} if bilagrid else used
+    def in_use(self, bilagrid: bool, occupancy: bool = False) -> dict[str, str]:
+        """The variants that a run with this correction and this marching really calls."""
+        used = {"bilagrid": bilagrid, "march": occupancy, "composite": occupancy}
+        return {name: op.name for name, op in vars(self).items() if used.get(name, True)}
 
 
 @dataclass
@@ -88,6 +92,9 @@ class KernelConfig:
     pose_update: Op | None = field(default=None, metadata=SPLATS)
     response: Op | None = field(default=None, metadata=SPLATS)
     hash_grid: Op | None = field(default=None, metadata=NERF)  # of model=nerf
+    mlp: Op | None = field(default=None, metadata=NERF)
+    march: Op | None = field(default=None, metadata=NERF)
+    composite: Op | None = field(default=None, metadata=NERF)
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
     # Our blending's backward pass sums float16 terms on tensor cores. None: where ours blends.
     tensor_cores: bool | None = field(default=False, metadata=SPLATS)
@@ -125,10 +132,19 @@ class KernelConfig:
             morton_order=on_gpu and self.morton_order,
         )
 
-    def resolve_nerf(self, on_gpu: bool) -> NerfKernels:
+    def resolve_nerf(self, on_gpu: bool, unfusable: str | None = None) -> NerfKernels:
+        """`unfusable` is a setting of the field whose MLPs our kernels cannot evaluate."""
         self._check_device(on_gpu)
         op = Op.cuda if on_gpu and self.preset is not Preset.stock else Op.torch
-        return NerfKernels(self.hash_grid or op, self.bilagrid or op)
+        for name, chosen in (("mlp", self.mlp), ("march", self.march)):
+            require(
+                unfusable is None or chosen is not Op.cuda,
+                f"kernels.{name}=cuda cannot go with {unfusable}. Set kernels.{name}=torch.",
+            )
+        hash_grid, mlp = self.hash_grid or op, self.mlp or (Op.torch if unfusable else op)
+        # Our march has both built in, so a run that turns one off does not get it unasked.
+        march = self.march or (op if hash_grid is mlp is Op.cuda else Op.torch)
+        return NerfKernels(hash_grid, self.bilagrid or op, mlp, march, self.composite or op)
 
     def gpu_only_setting(self) -> str | None:
         """The first that needs a GPU, as an override."""

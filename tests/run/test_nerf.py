@@ -61,7 +61,8 @@ def test_it_learns_the_demo_with_a_steady_number_of_samples(
     metrics, _ = demo_run(tmp_path, *SMALL_DEMO, *chosen, "trainer.max_steps=160")
     print(f"{marching}: {metrics['psnr']:.2f} dB")
     assert metrics["psnr"] >= least_psnr and metrics["skipped_steps"] == 0
-    assert metrics["kernels"] == {"hash_grid": "cuda" if accelerator == "gpu" else "torch"}
+    parts = ["hash_grid", "mlp", *["march", "composite"] * (marching == "occupancy")]
+    assert metrics["kernels"] == dict.fromkeys(parts, "cuda" if accelerator == "gpu" else "torch")
     rays, samples = ([v for _, v in runs.history(tmp_path, name)] for name in ("rays", "samples"))
     assert samples[2:] == pytest.approx([6144] * 6, rel=0.3)
     assert (len(set(rays)) > 1) == (marching == "occupancy")

@@ -51,6 +51,20 @@ def test_the_backward_pass_on_tensor_cores_needs_our_blending():
         used(tensor_cores=True)
 
 
+def test_the_nerfs_fused_mlps_yield_to_a_field_that_they_cannot_evaluate():
+    def stock(unfusable=None, **settings):
+        used = KernelConfig(**settings).resolve_nerf(True, unfusable).in_use(False, occupancy=True)
+        return {name for name, variant in used.items() if variant == "torch"}
+
+    assert stock() == set()
+    assert stock(preset=Preset.stock) == {"hash_grid", "mlp", "march", "composite"}
+    assert stock("float32") == stock("float32", preset=Preset.fused) == {"mlp", "march"}
+    assert stock(hash_grid=Op.torch) == {"hash_grid", "march"}
+    assert stock(mlp=Op.torch, march=Op.cuda) == {"mlp"}
+    with pytest.raises(SplatlabError, match=r"kernels\.march=cuda cannot go with float32"):
+        stock("float32", march=Op.cuda)
+
+
 def test_a_recipe_prefers_our_blending_only_where_it_can_run():
     def raster(**settings):
         return used(prefer_cuda_raster=True, **settings)["raster"]

@@ -24,6 +24,7 @@ from splatlab.nerf.config import Marching, NerfConfig
 from splatlab.nerf.field import Numerics
 from splatlab.nerf.nerfacc_build import load_nerfacc
 from splatlab.nerf.scene_field import SceneField
+from splatlab.ops.field_mlps import MOST_WIDTH
 from splatlab.ops.variants import NerfKernels, Op
 from splatlab.schedule import Schedule
 from splatlab.training.scenes import find_scene
@@ -48,6 +49,15 @@ def open_scenes(
     return scenes
 
 
+def choose_kernels(run: RunConfig, on_gpu: bool) -> NerfKernels:
+    unfusable = None
+    if run.nerf.half_precision is False:
+        unfusable = "nerf.half_precision=false"
+    elif run.nerf.field.width > MOST_WIDTH:
+        unfusable = f"a nerf.field.width above {MOST_WIDTH}"
+    return run.kernels.resolve_nerf(on_gpu, unfusable)
+
+
 def build_model(
     run: RunConfig,
     joined: Scene,  # all of `scenes` as one
@@ -67,7 +77,13 @@ def build_model(
         load_nerfacc()  # fail, or build, before the first step
 
     half = on_gpu if config.half_precision is None else config.half_precision
-    numerics = Numerics(torch.float16 if half else torch.float32, kernels.hash_grid is Op.cuda)
+    numerics = Numerics(
+        torch.float16 if half else torch.float32,
+        use_kernels=kernels.hash_grid is Op.cuda,
+        fused_mlps=kernels.mlp is Op.cuda,
+        fused_march=kernels.march is Op.cuda,
+        fused_composite=kernels.composite is Op.cuda,
+    )
     fields = [_field(scene, config, numerics, device) for scene in scenes]
     parameters, adam = [p for field in fields for p in field.parameters()], config.adam
     groups = [ParameterGroup("fields", parameters, adam.rate, adam.weight_decay, adam.beta2)]

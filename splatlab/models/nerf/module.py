@@ -18,11 +18,12 @@ from splatlab.errors import require
 from splatlab.geometry.camera import Camera
 from splatlab.geometry.frame import WorldFrame
 from splatlab.metrics import EvaluatedView
-from splatlab.models.nerf.build import build_model, open_scenes
+from splatlab.models.nerf.build import build_model, choose_kernels, open_scenes
 from splatlab.models.nerf.data_module import RayDataModule
 from splatlab.models.nerf.evaluation import evaluate_field
 from splatlab.models.nerf.gpu_cache import trim_cache
 from splatlab.models.nerf.model import NerfModel
+from splatlab.nerf.config import Marching
 from splatlab.ops.variants import NerfKernels
 from splatlab.splats.gaussians import Gaussians
 from splatlab.training.device import claim_budget
@@ -65,7 +66,7 @@ class NerfModule(RunModule):
     ) -> Self:
         require(gaussians is None, "model=nerf cannot start from splats.")
         data, on_gpu = config.data, device.type == "cuda"
-        kernels = config.kernels.resolve_nerf(on_gpu)
+        kernels = choose_kernels(config, on_gpu)
         scenes = open_scenes(data, device, checkpoint)
         joined, photos_by_scene = join_scenes(scenes)
         if checkpoint is not None:
@@ -126,7 +127,8 @@ class NerfModule(RunModule):
         return {"field": "; ".join(fields), "rays": rays.source.name + workers}
 
     def kernels(self) -> dict[str, str]:
-        return self._kernels.in_use(self.model.grids is not None)
+        occupancy = any(field.marching is Marching.occupancy for field in self.model.fields)
+        return self._kernels.in_use(self.model.grids is not None, occupancy)
 
     def curves(self) -> dict[str, float]:
         marched = self.model.last_marched

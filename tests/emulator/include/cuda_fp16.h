@@ -22,3 +22,8 @@ inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) { return {fmaf(a.x, b.x,
 inline float2 __half22float2(__half2 v) { return {v.x, v.y}; }
 inline unsigned short __half_as_ushort(__half x) { return emulator::load<unsigned short>(&x); }
 inline __half __ushort_as_half(unsigned short x) { return emulator::load<__half>(&x); }
+inline unsigned __hgtu2_mask(__half2 a, __half2 b) {
+  return (a.x <= b.x ? 0 : 0xffffu) | (a.y <= b.y ? 0 : 0xffff0000u);
+}
+
+#include "tensor_cores.h"
