@@ -1,11 +1,12 @@
 // The radiance field's sizes, and its density. splatlab/ops/field_mlps.py has the same constants.
 #pragma once
 
+// A launch always sets both. These are small, so that a check of the source compiles quickly.
 #ifndef LEVELS
-#define LEVELS 16  // of the hash grid
+#define LEVELS 4  // of the hash grid
 #endif
 #ifndef WIDTH
-#define WIDTH 64  // of the hidden layers
+#define WIDTH 8  // of the hidden layers
 #endif
 
 constexpr int FEATURES = 2 * LEVELS;

@@ -39,7 +39,8 @@ private:
         for (int i = 0; i < tiles_of(COLUMNS); ++i) {
             float2 sums[2] = {};
 #pragma unroll
-            for (int j = 0; j < tiles_of(INNER); ++j) multiply_add(sums, left.tiles[j][0], left.tiles[j][1], right(i, j));
+            for (int j = 0; j < tiles_of(INNER); ++j)
+                multiply_add(sums, left.tiles[j][0], left.tiles[j][1], right(i, j));
             result.tiles[i][0] = packed(sums[0]), result.tiles[i][1] = packed(sums[1]);
         }
         return result;
@@ -62,14 +63,16 @@ struct LayerGradient {
         for (int half = 0; half < 2; ++half) {  // both at once would pass 48 KiB
             __syncthreads();
 #pragma unroll
-            for (int t = 0; t < 2 * DOWN; ++t) stage[warp][t][lane] = t < tiles_of(OUT) ? transposed(d_y.tiles[t][half]) : 0;
+            for (int t = 0; t < 2 * DOWN; ++t)
+                stage[warp][t][lane] = t < tiles_of(OUT) ? transposed(d_y.tiles[t][half]) : 0;
 #pragma unroll
             for (int t = 0; t < tiles_of(IN); ++t) stage[warp][2 * DOWN + t][lane] = transposed(x.tiles[t][half]);
             __syncthreads();
 #pragma unroll 2
             for (const auto& tiles : stage)
                 each([&](float2 (&patch)[2], int down, int across) {
-                    multiply_add(patch, tiles[2 * down][lane], tiles[2 * down + 1][lane], tiles[2 * DOWN + across][lane]);
+                    const Tile upper = tiles[2 * down][lane], lower = tiles[2 * down + 1][lane];
+                    multiply_add(patch, upper, lower, tiles[2 * DOWN + across][lane]);
                 });
         }
     }
@@ -80,7 +83,8 @@ struct LayerGradient {
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const int row = 16 * down + 8 * (i / 2) + tile_row(), column = 8 * across + tile_column() + i % 2;
-                if (row < OUT && column < IN) atomicAdd(d_weights + row * IN + column, i % 2 ? patch[i / 2].y : patch[i / 2].x);
+                const float sum = i % 2 ? patch[i / 2].y : patch[i / 2].x;
+                if (row < OUT && column < IN) atomicAdd(d_weights + row * IN + column, sum);
             }
         });
         return d_weights + OUT * IN;

@@ -6,7 +6,8 @@ struct Harmonics {
 
 extern "C" __global__ void spread(
     long long count, const long long* __restrict__ ray_ids, const float* __restrict__ distances,  // [count]
-    const float3* __restrict__ origins, const float3* __restrict__ directions, const Harmonics* __restrict__ views,  // [R]
+    const float3* __restrict__ origins, const float3* __restrict__ directions,  // [R]
+    const Harmonics* __restrict__ views,  // [R]
     float3* __restrict__ positions, Harmonics* __restrict__ sample_views) {  // [count]
     const long long sample = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     if (sample >= count) return;

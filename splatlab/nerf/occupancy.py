@@ -87,7 +87,7 @@ class OccupancyMarcher(Marcher):
     def _visible_stock(
         self, field: RadianceField, origins: Tensor, directions: Tensor, near: Tensor
     ) -> tuple[Samples, int]:
-        """The same samples, for a probe at every occupied step. The host waits three times."""
+        """Those samples, for a probe at every occupied step. The host waits three times."""
         with stage("render/nerfacc traverse"):
             probes = self._traverse(origins, directions, self.grid, near, *self._stepping)
         with stage("render/probe"):

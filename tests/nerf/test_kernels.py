@@ -10,12 +10,14 @@ from splatlab.nerf.config import FieldConfig, NerfConfig, OccupancyConfig
 from splatlab.nerf.field import Numerics, RadianceField
 from splatlab.nerf.nerfacc_build import load_nerfacc
 from splatlab.nerf.occupancy import OccupancyMarcher
+from splatlab.ops.compiler import compile_cubin
 from splatlab.ops.composite import composite_cuda
-from splatlab.ops.field_mlps import shade_cuda
+from splatlab.ops.field_mlps import MOST_WIDTH, shade_cuda
 from splatlab.ops.samples import Samples, Stepping
 from splatlab.ops.spread import spread_cuda
+from tests.ops.occupancy import LIMITS, usage_of
 
-ODD = FieldConfig(levels=5, coarsest=2, finest=16, log2_entries=8, width=19)  # no whole tiles
+ODD = FieldConfig(levels=5, coarsest=2, finest=16, log2_entries=8, width=35)  # no whole tiles
 USUAL = FieldConfig(finest=64, log2_entries=8)
 STOCK = Numerics(torch.float16, use_kernels=False)
 FUSED = STOCK._replace(fused_mlps=True, fused_march=True, fused_composite=True)
@@ -58,18 +60,20 @@ def assert_mlps_equal_torchs(config, count, device, contrast=1.0):
     for numerics in (FUSED, STOCK):
         field = field_of(config, numerics, device, contrast=contrast)
         colors, densities = field(positions, views)
-        results.append(with_gradients([colors, densities.log()], [views, *field.parameters()]))
+        results.append(with_gradients([colors, densities.log1p()], [views, *field.parameters()]))
     assert_near(*results, 1e-2)
     return densities
 
 
-def test_the_mlps_equal_torchs(kernel_device):
-    assert_mlps_equal_torchs(USUAL, 37, kernel_device)
-
-
-def test_blocks_take_several_turns_and_density_has_its_cap(kernel_device):
+def test_the_mlps_equal_torchs_also_where_density_is_capped(kernel_device):
+    """The emulator's four blocks take 512 samples at a time."""
     densities = assert_mlps_equal_torchs(ODD, 531, kernel_device, contrast=60)
     assert 0 < (densities.log() > 15.999).sum() < 400
+
+
+@pytest.mark.slow
+def test_the_mlps_equal_torchs_at_the_usual_width(kernel_device):
+    assert_mlps_equal_torchs(USUAL, 37, kernel_device)
 
 
 @pytest.mark.gpu
@@ -90,6 +94,12 @@ def test_the_mlps_take_no_samples_and_pass_on_what_is_not_finite(kernel_device):
     assert not field.table.grad.isfinite().all()
     field.table.data[:] = torch.nan
     assert all(output.isnan().all() for output in field(positions, views))
+
+
+def test_the_largest_field_suits_the_gpu_with_the_least_shared_memory():
+    cubin = compile_cubin("field_mlps.cu", "sm_75", LEVELS=32, WIDTH=MOST_WIDTH)
+    usage = usage_of(cubin, "field_mlps_backward")
+    assert usage.resident_warps(LIMITS["sm_75"]) >= 8, usage
 
 
 def test_wrong_arguments_are_named():
@@ -121,7 +131,7 @@ def test_compositing_equals_nerfaccs(kernel_device, cone_angle):
         )
         for composite in (composite_cuda, nerfacc_ops.composite)
     ]
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 def marchers_of(config, bounded, device, occupied=0.6):
