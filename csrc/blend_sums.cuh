@@ -42,16 +42,13 @@ struct Sums {
     static constexpr int STEPS = PATCH / PIXELS;  // of a product, each over two rows of pixels
     static constexpr float MIDDLE = (PATCH - 1) / 2.f;
 
-    struct alignas(8) Shares {
-        __half2 weights, slopes;
-    };
-    using Shared = Shares[BATCH][32 + 8];  // the padding avoids bank conflicts
+    using Shared = uint2[BATCH][32 + 8];  // a lane's weights and its slopes; padded against bank conflicts
 
     float *into, *weighed;
     Shared& shared;
     const int lane = threadIdx.x % 32, slot = lane / 4, part = lane % 4;
     float middle_x, middle_y, slope_unit, weight_unit;
-    RightFactor gradients[STEPS], monomials[STEPS];
+    uint2 gradients[STEPS], monomials[STEPS];
 
     __device__ static Shared& of_warp(int warp) {
         __shared__ __align__(16) Shared all[WARPS];
@@ -100,8 +97,7 @@ struct Sums {
         };
 #pragma unroll
         for (int column = 0; column < 8; ++column)
-            ((__half2*)shared[column])[lane] =
-                __floats2half2_rn(column_of(upstream[0], column), column_of(upstream[1], column));
+            ((Tile*)shared[column])[lane] = packed({column_of(upstream[0], column), column_of(upstream[1], column)});
         __syncwarp();
         const auto monomial = [&](float x, float y) {
             const float first = slot == 1 || slot == 4 ? y : slot < 4 ? x : slot == 5;
@@ -109,10 +105,10 @@ struct Sums {
         };
 #pragma unroll
         for (int row = 0; row < STEPS; ++row) {
-            gradients[row] = ((const RightFactor*)shared[slot])[4 * row + part];
+            gradients[row] = shared[slot][4 * row + part];
             const float x = 2 * part - MIDDLE, y = row - MIDDLE;
-            monomials[row] = {__floats2half2_rn(monomial(x, y), monomial(x, y + ROW_STEP)),
-                              __floats2half2_rn(monomial(x + 1, y), monomial(x + 1, y + ROW_STEP))};
+            monomials[row] = {packed({monomial(x, y), monomial(x, y + ROW_STEP)}),
+                              packed({monomial(x + 1, y), monomial(x + 1, y + ROW_STEP)})};
         }
         __syncwarp();
     }
@@ -121,31 +117,31 @@ struct Sums {
     __device__ __forceinline__ void add(const Prepared* batch, ShareOf share) const {
 #pragma unroll
         for (int first = 0; first < BATCH; first += X_GROUP) {  // no load moves ahead of a store
-            Shares held[X_GROUP];
+            uint2 held[X_GROUP];
 #pragma unroll
             for (int i = 0; i < X_GROUP; ++i) {
                 const Prepared s = batch[first + i];
                 const Share upper = share(0, s), lower = share(1, s);
-                held[i] = {__floats2half2_rn(upper.weight, lower.weight), __floats2half2_rn(upper.slope, lower.slope)};
+                held[i] = {packed({upper.weight, lower.weight}), packed({upper.slope, lower.slope})};
             }
 #pragma unroll
             for (int i = 0; i < X_GROUP; ++i) shared[first + i][lane] = held[i];
         }
         __syncwarp();
         const Prepared own = batch[slot];
-        LeftFactor shares[STEPS];  // weights above slopes
-        Product by_gradients = {}, by_monomials = {};
+        uint4 shares[STEPS];  // weights above slopes
+        float2 by_gradients[2] = {}, by_monomials[2] = {};
 #pragma unroll
         for (int row = 0; row < STEPS; ++row) {
-            shares[row] = ((const LeftFactor*)shared[slot])[4 * row + part];
-            by_gradients.add(shares[row], gradients[row]);
-            by_monomials.add(shares[row], monomials[row]);
+            shares[row] = ((const uint4*)shared[slot])[4 * row + part];
+            multiply_add(by_gradients, shares[row], gradients[row]);
+            multiply_add(by_monomials, shares[row], monomials[row]);
         }
         __syncwarp();
 
         const float dx = own.x - middle_x, dy = own.y - middle_y;
-        const float2 shape = shape_gradient(own, dx, dy, by_monomials.lower);
-        float2 rest = make_float2(weight_unit * by_gradients.upper.x, weight_unit * by_gradients.upper.y);
+        const float2 shape = shape_gradient(own, dx, dy, by_monomials[1]);
+        float2 rest = make_float2(weight_unit * by_gradients[0].x, weight_unit * by_gradients[0].y);
         if (ABSGRAD) {
             const float2 absolute = absolute_gradient(own, dx, dy, shares);
             if (part == 2) rest = absolute;
@@ -172,7 +168,7 @@ struct Sums {
 
     // Absolute values are not linear in the slopes, so they are formed in float16, two at a time.
     __device__ __forceinline__ float2 absolute_gradient(const Prepared& s, float dx, float dy,
-                                                        const LeftFactor (&shares)[STEPS]) const {
+                                                        const uint4 (&shares)[STEPS]) const {
         const float curvature = -s.xx - s.yy, scale = fast_rsqrt(curvature);  // brings them near 1
         const float xx = 2.f * scale * s.xx, xy = scale * s.xy, yy = 2.f * scale * s.yy;
         dx -= 2 * part - MIDDLE, dy += ROW_STEP / 2;  // from the lane's first column, amid the upper rows
@@ -183,15 +179,15 @@ struct Sums {
 #pragma unroll
             for (int row = 0; row < STEPS; ++row) {
                 const __half2 along = __hfma2(down, __float2half2_rn((STEPS - 1) / 2.f - row), middle);
-                sum = __hfma2(__habs2(column ? shares[row].further_lower : shares[row].lower), __habs2(along), sum);
+                sum = __hfma2(__habs2(halves_of(column ? shares[row].w : shares[row].y)), __habs2(along), sum);
             }
-            return sum;
+            return tile_of(sum);
         };
-        Product sums = {};
-        sums.add({column_sum(xx, xy, 0), column_sum(xy, yy, 0), column_sum(xx, xy, 1), column_sum(xy, yy, 1)},
-                 {__float2half2_rn(1.f), __float2half2_rn(1.f)});
+        const uint4 columns = {column_sum(xx, xy, 0), column_sum(xy, yy, 0), column_sum(xx, xy, 1), column_sum(xy, yy, 1)};
+        float2 sums[2] = {};
+        multiply_add(sums, columns, {packed({1.f, 1.f}), packed({1.f, 1.f})});  // over the splat's 4 lanes
         const float unit = curvature * scale * (slope_unit * (1.f / LOG2_E));
-        return make_float2(unit * sums.upper.x, unit * sums.lower.x);
+        return make_float2(unit * sums[0].x, unit * sums[1].x);
     }
 };
 

@@ -11,17 +11,6 @@
 #define FEATURE __half
 #endif
 
-__device__ __forceinline__ void add_to(float2* target, float2 value) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};"
-               :
-               : "l"(__cvta_generic_to_global(target)), "f"(value.x), "f"(value.y));
-#else
-  atomicAdd(&target->x, value.x);
-  atomicAdd(&target->y, value.y);
-#endif
-}
-
 // A run is a warp's consecutive points in one cell, at two lanes a point. Returns whether this point
 // is the first of its run, whose `sums` then hold the whole run's.
 __device__ __forceinline__ bool sum_over_run(const Cell& cell, int lane, float2 (&sums)[4]) {
@@ -76,7 +65,7 @@ extern "C" __global__ void hash_encode_backward(const float* __restrict__ positi
   if (sum_over_run(cell, lane, sums)) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (sums[i].x != 0 || sums[i].y != 0) add_to(d_table + cell.entry(2 * i + side), sums[i]);
+      if (sums[i].x != 0 || sums[i].y != 0) atomic_add(d_table + cell.entry(2 * i + side), sums[i]);
   }
   if (!d_positions) return;
 

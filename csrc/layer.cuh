@@ -1,7 +1,7 @@
 // A linear layer without a bias, for slabs whose rows are samples. As in torch's float16 products,
 // sums are float32 and results are rounded.
 #pragma once
-#include "tiles.cuh"
+#include "slab.cuh"
 
 // The weights, for a block's shared memory.
 template <int OUT, int IN>

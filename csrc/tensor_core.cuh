@@ -1,53 +1,41 @@
-// A warp's product of float16 matrices, summed in float32.
+// Products of float16 matrices that a warp holds in its registers, summed in float32. They need sm_75.
 #pragma once
 #include <cuda_fp16.h>
 
-#include "screen.cuh"
+// A lane's share of an 8 × 8 matrix: two neighbours in one row, from (`tile_row`, `tile_column`) on.
+using Tile = unsigned;
 
-// Of a 16×16 matrix. Lane 4 g + t holds the columns 2 t and 2 t + 1 of the rows g and g + 8, and
-// then the same 8 columns further on.
-struct alignas(16) LeftFactor {
-    __half2 upper, lower, further_upper, further_lower;
-};
+__device__ __forceinline__ int tile_row() { return threadIdx.x % 32 / 4; }
+__device__ __forceinline__ int tile_column() { return threadIdx.x % 4 * 2; }
 
-// Of a 16×8 matrix. Lane 4 g + t holds the rows 2 t and 2 t + 1 of column g, and those 8 further on.
-struct alignas(8) RightFactor {
-    __half2 first, further;
-};
+__device__ __forceinline__ Tile tile_of(__half2 halves) { return reinterpret_cast<const Tile&>(halves); }
+__device__ __forceinline__ __half2 halves_of(Tile tile) { return reinterpret_cast<const __half2&>(tile); }
+__device__ __forceinline__ Tile packed(float2 pair) { return tile_of(__float22half2_rn(pair)); }
+__device__ __forceinline__ float2 unpacked(Tile tile) { return __half22float2(halves_of(tile)); }
 
-// Of a 16×8 matrix. Lane 4 g + t holds the columns 2 t and 2 t + 1 of the rows g and g + 8.
-struct Product {
-    float2 upper, lower;
+#ifdef __CUDA_ARCH__  // the tests' emulator has its own
+// Adds `upper` · `right`ᵀ to `sums[0]`, and `lower` · `right`ᵀ to `sums[1]`.
+__device__ __forceinline__ void multiply_add(float2 (&sums)[2], Tile upper, Tile lower, Tile right) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0].x), "+f"(sums[0].y), "+f"(sums[1].x), "+f"(sums[1].y)
+                 : "r"(upper), "r"(lower), "r"(right));
+}
 
-    __device__ __forceinline__ void add(const LeftFactor& a, const RightFactor& b) {
+__device__ __forceinline__ Tile transposed(Tile tile) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(tile));
+    return tile;
+}
+#endif
+
+// Twice that: `left` has an upper and a lower tile for each tile of `right`.
+__device__ __forceinline__ void multiply_add(float2 (&sums)[2], uint4 left, uint2 right) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-            : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
-            : "r"(bits(a.upper)), "r"(bits(a.lower)), "r"(bits(a.further_upper)), "r"(bits(a.further_lower)),
-              "r"(bits(b.first)), "r"(bits(b.further)));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0].x), "+f"(sums[0].y), "+f"(sums[1].x), "+f"(sums[1].y)
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y));
 #else
-        add_half(a.upper, a.lower, b.first);
-        add_half(a.further_upper, a.further_lower, b.further);
+    multiply_add(sums, left.x, left.y, right.x);
+    multiply_add(sums, left.z, left.w, right.y);
 #endif
-    }
-
-    __device__ __forceinline__ void add_half(__half2 a_upper, __half2 a_lower, __half2 b) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 750
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-            : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
-            : "r"(bits(a_upper)), "r"(bits(a_lower)), "r"(bits(b)));
-#else
-        const auto of_lane = [](__half2 own, int lane) { return __half22float2(__shfl_sync(ALL_LANES, own, lane)); };
-        const auto dot = [](float2 u, float2 v) { return u.x * v.x + u.y * v.y; };
-        const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-        for (int k = 0; k < 4; ++k) {
-            const float2 above = of_lane(a_upper, 4 * g + k), below = of_lane(a_lower, 4 * g + k);
-            const float2 left = of_lane(b, 8 * t + k), right = of_lane(b, 8 * t + 4 + k);
-            upper.x += dot(above, left), upper.y += dot(above, right);
-            lower.x += dot(below, left), lower.y += dot(below, right);
-        }
-#endif
-    }
-
-    __device__ __forceinline__ static unsigned bits(const __half2& pair) { return *(const unsigned*)&pair; }
-};
+}

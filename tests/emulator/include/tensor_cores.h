@@ -1,4 +1,4 @@
-// The two instructions that csrc/tiles.cuh wraps, in the layout of the PTX manual: lane 4 r + c holds
+// The two instructions that csrc/tensor_core.cuh wraps, in the layout of the PTX manual: lane 4 r + c holds
 // the columns 2 c and 2 c + 1 of an 8 × 8 matrix's row r.
 #pragma once
 
