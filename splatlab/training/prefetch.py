@@ -1,9 +1,9 @@
 """Loading items in threads, ahead of their use."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
+
+from splatlab.threads import map_ahead
 
 T = TypeVar("T")
 AHEAD = 3
@@ -25,19 +25,4 @@ class Prefetcher(Generic[T]):
         return len(self._keys)
 
     def __iter__(self) -> Iterator[T]:
-        pool = ThreadPoolExecutor(self._ahead, thread_name_prefix="prefetch")
-        pending: deque[T | Future[T]] = deque()
-        try:
-            for key in self._keys:
-                item = self._ready(key)
-                pending.append(pool.submit(self._load, key) if item is None else item)
-                if len(pending) > self._ahead:
-                    yield _awaited(pending.popleft())
-            while pending:
-                yield _awaited(pending.popleft())
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _awaited(item: T | Future[T]) -> T:
-    return item.result() if isinstance(item, Future) else item
+        return map_ahead(self._load, self._keys, self._ahead, self._ready)
