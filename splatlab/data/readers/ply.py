@@ -1,5 +1,6 @@
 """The vertices of a PLY file, and the point cloud that they describe."""
 
+import mmap
 import warnings
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -56,7 +57,8 @@ def read_vertices(path: Path, noun: str) -> Vertices:
                 raise SplatlabError(f"the file is cut off: its {count:,} {noun} do not fit in it")
             limits.check_count(count, limits.MAX_POINTS, noun, "the header")
             if encoding != "ascii":
-                return Vertices(np.fromfile(file, layout, count), types)
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # it may be huge
+                return Vertices(np.frombuffer(mapped, layout, count, file.tell()), types)
             table = _read_ascii(file, count, list(types))
             if len(table) < count:
                 raise SplatlabError(

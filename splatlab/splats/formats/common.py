@@ -1,10 +1,12 @@
 """What the splat formats share."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from splatlab.files import replacing, writing
 from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.placement import Placement, save_placement
 from splatlab.splats.gaussians import Gaussians
+from splatlab.threads import map_ahead
+
+T = TypeVar("T")
 
 CHUNK_ROWS = 2**15
 OPAQUE_LOGIT = 12  # stands for the infinity that an opacity of exactly 1 would need
@@ -86,37 +91,70 @@ def creating(path: Path, placement: Placement) -> Iterator[BinaryIO]:
             save_placement(path, placement)
 
 
-def stored_chunks(
-    path: Path, gaussians: Gaussians, frame: WorldFrame, placement: Placement
-) -> Iterator[Gaussians]:
-    """The finite splats in the file's coordinates, with unit quaternions.
+def decoded_in_chunks(decode: Callable[[slice], Gaussians], count: int) -> Gaussians:
+    """`count` splats, of which threads `decode` some rows each."""
 
-    They come as float32 on the CPU, in one chunk or more.
+    def quietly(start: int) -> Gaussians:
+        with np.errstate(all="ignore"):  # what is not finite is dropped and counted later
+            return decode(slice(start, start + CHUNK_ROWS))
+
+    return _joined(map_ahead(quietly, range(0, max(count, 1), CHUNK_ROWS)), count)
+
+
+def encoded_chunks(
+    path: Path,
+    gaussians: Gaussians,
+    frame: WorldFrame,
+    placement: Placement,
+    encode: Callable[[Gaussians], T],
+) -> Iterator[T]:
+    """What threads `encode` the finite splats into, in one chunk or more.
+
+    They get them as float32 on the CPU, in the file's coordinates and with unit quaternions.
     """
+
+    def encoded(chunk: Gaussians) -> tuple[int, T]:
+        kept = finite(placement.to_stored(chunk, frame))
+        return chunk.rows - kept.rows, encode(kept._replace(quats=unit_quats(kept.quats)))
+
+    parts = zip(*(values.detach().split(CHUNK_ROWS) for values in gaussians), strict=True)
+    chunks = (Gaussians(*part).map(Tensor.cpu) for part in parts)  # on the caller's CUDA stream
     dropped = 0
-    for parts in zip(*(values.detach().split(CHUNK_ROWS) for values in gaussians), strict=True):
-        chunk = placement.to_stored(Gaussians(*parts).map(Tensor.cpu), frame)
-        kept = finite(chunk)
-        dropped += chunk.rows - kept.rows
-        yield kept._replace(quats=unit_quats(kept.quats))
+    for count, result in map_ahead(encoded, chunks):
+        dropped += count
+        yield result
     warn_of_dropped(path, dropped, gaussians.rows)
 
 
 def stored_whole(
     path: Path, gaussians: Gaussians, frame: WorldFrame, placement: Placement
 ) -> Gaussians:
-    """All of `stored_chunks`, for a format that cannot be empty."""
-    chunks = stored_chunks(path, gaussians, frame, placement)
-    whole = Gaussians(*map(torch.cat, zip(*chunks, strict=True)))
+    """All that `encoded_chunks` would encode, for a format that cannot be empty."""
+    chunks = encoded_chunks(path, gaussians, frame, placement, lambda chunk: chunk)
+    whole = _joined(chunks, gaussians.rows)
     require(whole.rows > 0, f"There are no usable splats to write to {path}.")
     return whole
 
 
+def _joined(chunks: Iterator[Gaussians], most_rows: int) -> Gaussians:
+    """Unlike `torch.cat`, this never holds the splats twice."""
+    first, count = next(chunks), 0
+    whole = first.map(lambda values: values.new_empty(most_rows, *values.shape[1:]))
+    for chunk in chain([first], chunks):
+        for table, values in zip(whole, chunk, strict=True):
+            table[count : count + chunk.rows] = values
+        count += chunk.rows
+    return whole.map(lambda table: table[:count])
+
+
 def finite(gaussians: Gaussians) -> Gaussians:
     """The rows, on the CPU, that have no NaN or infinity."""
-    checks = [np.isfinite(v.numpy()).all(tuple(range(1, v.ndim))) for v in gaussians]
+    spoilt = [v for v in gaussians if v.numel() and not all(map(math.isfinite, v.aminmax()))]
+    if not spoilt:  # as is usual, and the extremes tell it without a copy
+        return gaussians
+    checks = [np.isfinite(v.numpy()).all(tuple(range(1, v.ndim))) for v in spoilt]
     keep = torch.from_numpy(np.all(checks, 0))
-    return gaussians if keep.all() else gaussians.map(lambda values: values[keep])
+    return gaussians.map(lambda values: values[keep])
 
 
 def warn_of_dropped(path: Path, dropped: int, total: int) -> None:

@@ -37,6 +37,7 @@ _HALF_TURN = np.diag([-1.0, -1.0, 1.0])
 _HEADER = struct.Struct("<4sIII4s")  # the file's, and that of its JSON chunk
 _COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5126: "<f4"}
 _FLOAT, _BYTE, _ARRAY_BUFFER, _POINTS = 5126, 5121, 34962, 0
+_MOST_BINARY_BYTES = 2**32 - 2**16  # which leaves room for the JSON
 _WIDTHS = {"SCALAR": 1, "VEC3": 3, "VEC4": 4}
 _SH_NAMES = [
     f"{_EXTENSION}:SH_DEGREE_{degree}_COEF_{index}"
@@ -53,6 +54,11 @@ def write_glb(
     """Returns the count written."""
     if antialiased:
         log.warning("%s: glTF has no flag for antialiasing. Turn it on in the viewer.", path)
+    one = gaussians.map(lambda values: torch.zeros(1, *values.shape[1:]))
+    require(
+        gaussians.rows * sum(values.nbytes for _, values in _attributes(one)) <= _MOST_BINARY_BYTES,
+        f"{path} would pass glTF's limit of 4 GiB. Use --sh-degree or --crop.",
+    )
     placement = placement_for(frame)
     splats = rotated(stored_whole(path, gaussians, frame, placement), _HALF_TURN)
     attributes = dict(_attributes(splats))
@@ -60,7 +66,6 @@ def write_glb(
     text += b" " * (-len(text) % 4)
     binary_bytes = sum(values.nbytes for values in attributes.values())
     total = _HEADER.size + len(text) + 8 + binary_bytes
-    require(total < 2**32, f"{path} would pass glTF's limit of 4 GiB. Use --sh-degree or --crop.")
     with creating(path, placement) as file:
         file.write(_HEADER.pack(b"glTF", 2, total, len(text), b"JSON") + text)
         file.write(struct.pack("<I4s", binary_bytes, b"BIN"))

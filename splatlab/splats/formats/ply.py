@@ -16,7 +16,8 @@ from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.common import (
     Stored,
     creating,
-    stored_chunks,
+    decoded_in_chunks,
+    encoded_chunks,
     stored_splats,
     to_logits,
     with_largest,
@@ -47,12 +48,9 @@ def write_ply(
     placement, bases, count = placement_for(frame), gaussians.sh_rest.shape[1], 0
     with creating(path, placement) as file:
         file.write(_header(0, bases, antialiased))
-        for chunk in stored_chunks(path, gaussians, frame, placement):
-            colors = (chunk.sh_dc[:, 0], chunk.sh_rest.mT.flatten(1))
-            shape = (chunk.logit_opacities, chunk.log_scales, chunk.quats)
-            table = torch.column_stack([chunk.means, torch.zeros(chunk.rows, 3), *colors, *shape])
-            file.write(table.numpy().astype("<f4", copy=False).tobytes())
-            count += chunk.rows
+        for table in encoded_chunks(path, gaussians, frame, placement, _table):
+            file.write(table.data)
+            count += len(table)
         file.seek(0)
         file.write(_header(count, bases, antialiased))
     return count
@@ -65,6 +63,14 @@ def decode_ply(path: Path) -> Stored:
     antialiased = bool(markers) and markers[-1].lower() in ("mip", "1")
     is_compressed = "packed_position" in header
     return Stored(_decompressed(path, header) if is_compressed else _plain(path), antialiased)
+
+
+def _table(chunk: Gaussians) -> np.ndarray:
+    """`[N, properties]`, in the header's order."""
+    colors = (chunk.sh_dc[:, 0], chunk.sh_rest.mT.flatten(1))
+    shape = (chunk.logit_opacities, chunk.log_scales, chunk.quats)
+    table = torch.column_stack([chunk.means, torch.zeros(chunk.rows, 3), *colors, *shape])
+    return table.numpy().astype("<f4", copy=False)
 
 
 def _rest_names(bases: int) -> list[str]:
@@ -108,14 +114,19 @@ def _plain(path: Path) -> Gaussians:
     names = table.dtype.names or ()
     opacity = "opacity_linear" if "opacity_linear" in names else "opacity"
     bases = sh.basis_count(_stored_degree(path, names, opacity)) - 1
-    return stored_splats(
-        _columns(table, _MEAN),
-        _columns(table, _SCALE),
-        _columns(table, _QUAT),
-        table[opacity] if opacity == "opacity" else to_logits(table[opacity]),
-        _columns(table, _DC),
-        _rest(table, bases) if bases else None,
-    )
+
+    def decode(rows: slice) -> Gaussians:
+        part = table[rows]
+        return stored_splats(
+            _columns(part, _MEAN),
+            _columns(part, _SCALE),
+            _columns(part, _QUAT),
+            part[opacity] if opacity == "opacity" else to_logits(part[opacity]),
+            _columns(part, _DC),
+            _rest(part, bases) if bases else None,
+        )
+
+    return decoded_in_chunks(decode, len(table))
 
 
 def _decompressed(path: Path, header: str) -> Gaussians:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from splatlab.errors import require
 from splatlab.geometry import sh
@@ -14,7 +15,7 @@ from splatlab.splats.formats.common import (
     LARGEST_LOG_SCALE,
     Stored,
     creating,
-    stored_chunks,
+    encoded_chunks,
     stored_splats,
     to_bytes,
     to_log_scales,
@@ -36,10 +37,7 @@ def write_splat(
     if antialiased:
         log.warning("%s cannot record antialiasing: turn it on in the viewer.", path)
     placement = placement_for(frame)
-    parts, weights = [], []
-    for chunk in stored_chunks(path, gaussians, frame, placement):
-        parts.append(_records(chunk))
-        weights.append(chunk.log_scales.sum(1) + F.logsigmoid(chunk.logit_opacities))
+    parts, weights = zip(*encoded_chunks(path, gaussians, frame, placement, _encoded), strict=True)
     order = torch.cat(weights).argsort(descending=True, stable=True).numpy()
     with creating(path, placement) as file:
         file.write(np.concatenate(parts).take(order).data)
@@ -57,11 +55,12 @@ def decode_splat(path: Path) -> Stored:
     return Stored(stored_splats(records["mean"], log_scales, quats, to_logits(rgba[:, 3]), dc))
 
 
-def _records(chunk: Gaussians) -> np.ndarray:
+def _encoded(chunk: Gaussians) -> tuple[np.ndarray, Tensor]:
+    """The records, and the logarithm of how visible each is."""
     rgba = torch.column_stack([0.5 + sh.DC * chunk.sh_dc[:, 0], chunk.logit_opacities.sigmoid()])
     records = np.empty(chunk.rows, _RECORD)
     records["mean"] = chunk.means.numpy()
     records["scale"] = chunk.log_scales.clamp_max(LARGEST_LOG_SCALE).exp().numpy()
     records["rgba"] = to_bytes(255 * rgba)
     records["quat"] = to_bytes(128 * chunk.quats + 128)
-    return records
+    return records, chunk.log_scales.sum(1) + F.logsigmoid(chunk.logit_opacities)

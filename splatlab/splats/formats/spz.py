@@ -10,6 +10,7 @@ import gzip
 import logging
 import math
 import struct
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,13 +25,15 @@ from splatlab.geometry.frame import WorldFrame
 from splatlab.splats.formats.common import (
     Stored,
     creating,
-    stored_chunks,
+    decoded_in_chunks,
+    encoded_chunks,
     stored_splats,
     to_bytes,
     to_logits,
     with_largest,
     without_largest,
 )
+from splatlab.splats.formats.gzip_stream import write_gzip
 from splatlab.splats.formats.placement import Placement, placement_for
 from splatlab.splats.gaussians import Gaussians
 
@@ -54,25 +57,23 @@ def write_spz(
     path = Path(path)
     placement = _placement(frame)
     reach = _REACH / (frame.scale * placement.scale)
-    means, attributes, too_far = [], [], 0
-    for chunk in stored_chunks(path, gaussians, frame, placement):
-        near = chunk.means.abs().amax(1) <= reach
-        too_far += int((~near).sum())
-        means.append(chunk.means[near])
-        attributes.append([column[near.numpy()] for column in _attributes(chunk)])
-    if too_far:
-        log.warning("%s: left out %d splats that lie too far away for SPZ.", path, too_far)
 
-    positions, bits = _fixed_point(torch.cat(means))
-    count = len(positions)
+    def encoded(chunk: Gaussians) -> tuple[int, Tensor, list[np.ndarray]]:
+        near = chunk.means.abs().amax(1) <= reach
+        columns = [column[near.numpy()] for column in _attributes(chunk)]
+        return int((~near).sum()), chunk.means[near], columns
+
+    chunks = encoded_chunks(path, gaussians, frame, placement, encoded)
+    too_far, means, attributes = zip(*chunks, strict=True)
+    if any(too_far):
+        log.warning("%s: left out %d splats that lie too far away for SPZ.", path, sum(too_far))
+
+    largest = max(float(np.abs(part.numpy()).max(initial=1)) for part in means)
+    bits, count = math.floor(math.log2(_LARGEST_FIXED / largest)), sum(map(len, means))
     header = _HEADER.pack(b"NGSP", _VERSION, count, gaussians.sh_degree, bits, antialiased, 0)
-    with (
-        creating(path, placement) as file,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
-    ):
-        stream.write(header + positions.tobytes())
-        for column in zip(*attributes, strict=True):
-            stream.writelines(part.tobytes() for part in column)
+    parts = chain((_fixed_point(part, bits) for part in means), *zip(*attributes, strict=True))
+    with creating(path, placement) as file:
+        write_gzip(file, chain([header], (part.tobytes() for part in parts)))
     return count
 
 
@@ -91,19 +92,23 @@ def decode_spz(path: Path) -> Stored:
         sizes = [count * width for width in widths]
         streams = _zstd_streams(file, sizes) if version == 4 else [*map(file.read, sizes)]
         file.read(1)  # gzip checks its CRC at the end
-    positions, alphas, colors, scales, rotations, rest = (
+    tables = [
         np.frombuffer(stream, np.uint8).reshape(count, width)
         for stream, width in zip(streams, widths, strict=True)
-    )
-    gaussians = stored_splats(
-        positions.view("<f2") if version == 1 else _from_fixed_point(positions, bits),
-        scales / 16 - 10,
-        np.roll(_rotations(rotations), 1, 1),
-        to_logits(alphas[:, 0] / 255),
-        (colors / 255 - 0.5) / _DC_SCALE,
-        rest.reshape(count, bases, 3) / np.float32(128) - 1,
-    )
-    return Stored(gaussians, bool(flags & 1))
+    ]
+
+    def decode(rows: slice) -> Gaussians:
+        positions, alphas, colors, scales, rotations, rest = (table[rows] for table in tables)
+        return stored_splats(
+            positions.view("<f2") if version == 1 else _from_fixed_point(positions, bits),
+            scales / 16 - 10,
+            np.roll(_rotations(rotations), 1, 1),
+            to_logits(alphas[:, 0] / 255),
+            (colors / 255 - 0.5) / _DC_SCALE,
+            rest.reshape(len(rest), bases, 3) / np.float32(128) - 1,
+        )
+
+    return Stored(decoded_in_chunks(decode, count), bool(flags & 1))
 
 
 def _zstd_streams(file: IO[bytes], sizes: list[int]) -> list[bytes]:
@@ -141,12 +146,10 @@ def _placement(frame: WorldFrame) -> Placement:
     return placement._replace(scale=10.0 ** math.floor(math.log10(distance)))
 
 
-def _fixed_point(means: Tensor) -> tuple[np.ndarray, int]:
-    """Signed 24-bit coordinates `[N, 3, 3]` uint8, with as many fractional bits as fit."""
-    largest = float(np.abs(means.numpy()).max(initial=1))
-    bits = math.floor(math.log2(_LARGEST_FIXED / largest))
+def _fixed_point(means: Tensor, bits: int) -> np.ndarray:
+    """Signed 24-bit coordinates `[N, 3, 3]` uint8, with that many fractional bits."""
     fixed = (means * 2**bits).round().numpy().astype("<i4")
-    return fixed[..., None].view(np.uint8)[..., :3], bits
+    return fixed[..., None].view(np.uint8)[..., :3]
 
 
 def _attributes(chunk: Gaussians) -> list[np.ndarray]:

@@ -1,6 +1,8 @@
 import gzip
+import io
 import json
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -14,7 +16,15 @@ from splatlab.geometry.rotations import quat_to_matrix
 from splatlab.ops.blend import blend
 from splatlab.ops.projection import project
 from splatlab.ops.screen import Channels
-from splatlab.splats.formats import common, write_ply, write_splat, write_spz
+from splatlab.splats.formats import (
+    common,
+    gzip_stream,
+    read_splats,
+    write_glb,
+    write_ply,
+    write_splat,
+    write_spz,
+)
 from tests.splats.formats.reference import (
     FRAME,
     SURVEY_FRAME,
@@ -216,3 +226,26 @@ def test_export_from_the_gpu_takes_no_memory_there(tmp_path, suffix):
     assert torch.cuda.max_memory_allocated() == before
     WRITERS[suffix](tmp_path / "cpu", random_gaussians(), FRAME)
     assert (tmp_path / "gpu").read_bytes() == (tmp_path / "cpu").read_bytes()
+
+
+@pytest.mark.parametrize("suffix", ["ply", "spz"])
+def test_reading_in_chunks_changes_nothing(tmp_path, monkeypatch, suffix):
+    WRITERS[suffix](path := tmp_path / f"a.{suffix}", random_gaussians(), FRAME)
+    in_chunks = read_splats(path, FRAME).gaussians
+    monkeypatch.setattr(common, "CHUNK_ROWS", 50)
+    assert all(map(torch.equal, in_chunks, read_splats(path, FRAME).gaussians))
+
+
+def test_gltf_refuses_too_many_splats_before_it_copies_them(tmp_path):
+    many = random_gaussians().map(lambda values: values[:1].expand(10**10, *values.shape[1:]))
+    with pytest.raises(SplatlabError, match="limit of 4 GiB"):
+        write_glb(tmp_path / "a.glb", many, FRAME)
+
+
+@pytest.mark.parametrize("parts", [[], [b"splat" * 30, b"", b"lab", b"splat" * 99]])
+def test_parts_deflated_apart_make_one_gzip_member(monkeypatch, parts):
+    monkeypatch.setattr(gzip_stream, "_PART_BYTES", 64)
+    gzip_stream.write_gzip(file := io.BytesIO(), parts)
+    member = zlib.decompressobj(wbits=31)  # which checks the CRC and the size
+    assert member.decompress(file.getvalue()) == b"".join(parts)
+    assert member.eof and not member.unused_data
