@@ -19,6 +19,7 @@ _SKIPPED = "skipped_steps"
 _HISTORY = ("exp_avg", _SKIPPED)  # how the names of Adam's buffers start
 _PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
 _CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move or are converted
+_STEP_BYTES = 96  # the least that a step needs for each splat, beside the state
 _SORTED_BYTES = 48  # of a row at a time, which is less than a step has just freed
 
 
@@ -61,7 +62,7 @@ class SplatState:
         }
         self._resize(gaussians.rows)
         for rows in _chunks(self.count):
-            chunk = Gaussians(*(value.detach()[rows] for value in gaussians))
+            chunk = Gaussians(*(value.detach()[rows].to(device) for value in gaussians))
             if compact:
                 chunk = chunk._replace(sh_rest=compact_format.halved(chunk.sh_rest))
             for param, value in zip(self.params, chunk, strict=True):
@@ -101,14 +102,15 @@ class SplatState:
     def reserve(self, capacity: int, through_host: bool = False) -> None:
         """Grow one buffer at a time, the largest first, which keeps the peak low.
 
-        `through_host` never holds a buffer twice, but cannot recover from running out of memory.
+        `through_host` needs no more memory than a step will, but cannot recover if it runs out.
         """
         short = [name for name, buffer in self._buffers.items() if len(buffer) < capacity]
         device = self.stats.device
         for name in sorted(short, key=lambda name: -self._buffers[name].nbytes):
             if through_host:
-                self._buffers[name] = self._buffers[name].cpu()
-                self._resize(self.count)
+                if self._buffers[name].nbytes > capacity * _STEP_BYTES:
+                    self._buffers[name] = self._buffers[name].cpu()
+                    self._resize(self.count)
                 torch.cuda.empty_cache()
             shape = (capacity, *self._buffers[name].shape[1:])
             grown = self._buffers[name].new_empty(shape, device=device)
@@ -180,7 +182,9 @@ class SplatState:
         return [buffer[: self.count] for buffer in self._buffers.values()]
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: b[: self.count].to("cpu", copy=True) for name, b in self._buffers.items()}
+        """A copy on the CPU. Zeroing maps its pages on all cores, where copying would use one."""
+        tables = zip(self._buffers, self.tensors(), strict=True)
+        return {name: torch.zeros_like(rows, device="cpu").copy_(rows) for name, rows in tables}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """`saved` may be of a state with other options."""
