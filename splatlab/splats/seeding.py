@@ -75,10 +75,11 @@ def covering_seeds(
     scale: float,
     seed: int,
     device: torch.device,
+    use_cuda: bool = False,
 ) -> Seeds:
     """The scene's points, and seeds for what its training photos show beyond them. On the CPU."""
     generator = torch.Generator(device).manual_seed(seed)
-    maps, typical = _depth_maps(scene, photos, config, device)
+    maps, typical = _depth_maps(scene, photos, config, device, use_cuda)
     matched, maps = stereo.agreed_points(maps, generator)
     given = _as_seeds(scene.points, scene.colors, 1.0)
     if scene.points_are_random and len(matched.points) >= 1000:
@@ -115,7 +116,11 @@ def covering_seeds(
 
 
 def _depth_maps(
-    scene: Scene, photos: Callable[[int], Pixels], config: SeedConfig, device: torch.device
+    scene: Scene,
+    photos: Callable[[int], Pixels],
+    config: SeedConfig,
+    device: torch.device,
+    use_cuda: bool,
 ) -> tuple[stereo.DepthMaps, torch.Tensor]:
     """Of some of the training photos, with the median depth `[V]` of the points that each sees."""
     cameras = [scene.photos[index].camera for index in scene.train_ids]
@@ -134,7 +139,10 @@ def _depth_maps(
 
     needed = sorted({*sources, *(index for group in sources.values() for index in group)})
     small = dict(zip(needed, map_photos(thumbnail, needed, "Shrinking photos"), strict=True))
-    swept = [stereo.sweep(small[i], [small[j] for j in js], device) for i, js in sources.items()]
+    swept = [
+        stereo.sweep(small[i], [small[j] for j in js], device, use_cuda)
+        for i, js in sources.items()
+    ]
     maps = stereo.depth_maps([small[i] for i in sources], swept)
     return maps, maps.depths.new_tensor([median for _, median in depths.values()])
 

@@ -1,24 +1,20 @@
 """Rough depth maps of the training photos, by plane sweep, and the points that they agree on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from splatlab.data.pixels import Pixels
 from splatlab.geometry.camera import Camera
-
-CELL = 3  # a depth map has one value for each CELL × CELL pixels
+from splatlab.ops.plane_sweep import CELL, correlation_cuda, correlation_torch
 
 _SOURCES = 4  # photos that each is matched with; the better half of them counts, for occlusion
 _BEST_ANGLE = math.radians(8)  # between two photos, as seen from what they show
-_WINDOWS = (3, 7)  # in cells: the wide one finds soft textures, and the narrow one edges
-_NOISE_VARIANCE = 1e-5  # a flatter window matches nothing
 _LEAST_CORRELATION = 0.5
 _LEAST_AGREEING = 2  # other depth maps
 _DEPTH_TOLERANCE = 0.02
@@ -47,11 +43,11 @@ class Thumbnail:
     depths: tuple[float, float]  # of the scene's points in view: a near one, and the median
 
     def grey(self, device: torch.device) -> Tensor:
-        """`[1, 1, H, W]`, around zero."""
+        """`[H, W]`, around zero."""
         grey = self.pixels.rgb.to(device).float().mean(-1) / 255
         if self.pixels.alpha is not None:
             grey *= self.pixels.alpha.to(device) / 255
-        return grey[None, None] - 0.5
+        return grey - 0.5
 
 
 class DepthMaps(NamedTuple):
@@ -114,7 +110,9 @@ def choose_sources(camera: Camera, depth: float, others: Sequence[Camera]) -> li
     return [int(index) for index in np.argsort(-scores)[:_SOURCES] if scores[index] > 1e-4]
 
 
-def sweep(reference: Thumbnail, sources: Sequence[Thumbnail], device: torch.device) -> Tensor:
+def sweep(
+    reference: Thumbnail, sources: Sequence[Thumbnail], device: torch.device, use_cuda: bool
+) -> Tensor:
     """The depth of each cell, `[H / CELL, W / CELL]`: NaN where no plane matches well."""
     camera, grey = reference.camera, reference.grey(device)
     if not sources:
@@ -122,14 +120,12 @@ def sweep(reference: Thumbnail, sources: Sequence[Thumbnail], device: torch.devi
     planes = max(max(camera.width, camera.height) // 3, 24)
     spacing = 1 / (0.6 * reference.depths[0] * planes)  # in inverse depth
     inverse_depths = (torch.arange(planes, device=device) + 0.25) * spacing
-    own = _window_means(F.avg_pool2d(torch.cat([grey, grey * grey], 1), CELL))
-    warps = [(source.grey(device), *_rays_in(camera, source.camera, device)) for source in sources]
-
-    scores = []
-    for chunk in inverse_depths.split(max(2 * _SAMPLES_AT_ONCE // grey.numel(), 1)):
-        by_source = torch.stack([_correlation(grey, own, *warp, chunk) for warp in warps])
-        scores.append(by_source.sort(0).values[len(warps) // 2 :].mean(0))
-    volume = torch.cat(scores)
+    correlation = correlation_cuda if use_cuda else correlation_torch
+    by_source = (
+        correlation(grey, source.grey(device), _warp(camera, source.camera), inverse_depths)
+        for source in sources
+    )
+    volume = _mean_of_largest(by_source, math.ceil(len(sources) / 2))
     best, plane = volume.max(0)
     before, after = (volume.gather(0, (plane + i).clamp(0, planes - 1)[None])[0] for i in (-1, 1))
     peak = plane + (after - before) / (2 * (2 * best - before - after)).clamp_min(1e-6)
@@ -185,39 +181,19 @@ def _projection(camera: Camera, unit: int = 1) -> np.ndarray:
     return lens @ camera.world_to_cam[:3]
 
 
-def _rays_in(camera: Camera, source: Camera, device: torch.device) -> tuple[Tensor, Tensor]:
-    """`[3, H, W]` and `[3, 1, 1]`: a pixel at inverse depth q is at a + q b in `source`.
-
-    That place is homogeneous, and runs from −1 to 1 over the source.
-    """
+def _warp(camera: Camera, source: Camera) -> np.ndarray:
+    """`[4, 3]`, as `correlation_torch` takes it."""
     to_unit = np.array([[2 / source.width, 0, -1], [0, 2 / source.height, -1], [0, 0, 1]])
     onto = to_unit @ _projection(source)
     turn = onto[:, :3] @ np.linalg.inv(_projection(camera)[:, :3])
-    table = np.column_stack([turn, onto @ np.append(camera.center, 1)])
-    by_x, by_y, corner, shift = torch.tensor(table.T, dtype=torch.float32).to(device)[
-        ..., None, None
-    ]
-    x, y = (torch.arange(size, device=device) + 0.5 for size in (camera.width, camera.height))
-    return by_x * x + by_y * y[:, None] + corner, shift
+    return np.vstack([turn.T, onto @ np.append(camera.center, 1)])
 
 
-def _correlation(
-    grey: Tensor, own: Tensor, source: Tensor, rays: Tensor, shift: Tensor, inverse_depths: Tensor
-) -> Tensor:
-    """The normalised cross-correlation `[planes, H / CELL, W / CELL]`; zero outside the source."""
-    places = torch.addcmul(rays, shift, inverse_depths[:, None, None, None])
-    grid = (places[:, :2] / places[:, 2:].clamp_min(1e-6)).permute(0, 2, 3, 1)
-    warped = F.grid_sample(source.expand(len(grid), -1, -1, -1), grid, "bilinear", "border", False)
-    moments = F.avg_pool2d(torch.cat([warped, warped * warped, warped * grey], 1), CELL)
-    mean, square, product = _window_means(moments).unbind(2)
-    own_mean, own_square = own.unbind(2)
-    variance = (square - mean * mean).clamp_min(0) + _NOISE_VARIANCE
-    own_variance = (own_square - own_mean * own_mean).clamp_min(0) + _NOISE_VARIANCE
-    correlation = ((product - mean * own_mean) * (variance * own_variance).rsqrt()).mean(0)
-    return correlation * (grid[:, CELL // 2 :: CELL, CELL // 2 :: CELL].abs().amax(-1) < 1)
-
-
-def _window_means(cells: Tensor) -> Tensor:
-    """`[windows, ...]` from `[B, C, H, W]`."""
-    pooled = [F.avg_pool2d(cells, side, 1, side // 2, count_include_pad=False) for side in _WINDOWS]
-    return torch.stack(pooled)
+def _mean_of_largest(tensors: Iterable[Tensor], count: int) -> Tensor:
+    """For each element, of its `count` largest values. A sort would be slow for so few."""
+    largest: list[Tensor] = []
+    for values in tensors:
+        for rank, kept in enumerate(largest):
+            largest[rank], values = kept.maximum(values), kept.minimum(values)
+        largest = [*largest, values][:count]
+    return sum(largest[1:], largest[0]) / count

@@ -70,7 +70,7 @@ def assemble_splats(
     config = replace(config, lr=rates_for(scene, config.lr))
     if gaussians is None:
         photos = photos or (lambda index: decode(scene.photos[index].source))
-        gaussians = _seeded(scene, photos, config, strategy, seed, device)
+        gaussians = _seeded(scene, photos, config, strategy, kernels, seed, device)
     kind = SplatState if ranks is ALONE else ShardedState
     state = kind(
         gaussians,
@@ -161,12 +161,14 @@ def _seeded(
     photos: Callable[[int], Pixels],
     config: SplatConfig,
     strategy: Strategy,
+    kernels: Kernels,
     seed: int,
     device: torch.device,
 ) -> Gaussians:
     cap, opacity, scale = strategy.max_gaussians, strategy.init_opacity, strategy.init_scale
     if config.seeds.stereo or config.seeds.backdrop:
-        seeds = covering_seeds(scene, photos, config.seeds, cap, scale, seed, device)
+        use_cuda = kernels.step is Step.fused
+        seeds = covering_seeds(scene, photos, config.seeds, cap, scale, seed, device, use_cuda)
         return round_splats(seeds, config.sh_degree, opacity, seed)
     points, colors = scene.points, scene.colors
     if cap is not None and len(points) > cap:

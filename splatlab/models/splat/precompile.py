@@ -18,6 +18,8 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
         yield Kernel("photometric.cu", "photometric_windows")
         yield Kernel("frame_scores.cu", "frame_scores")
     if kernels.step is Step.fused:
+        if model.seeds.stereo or model.seeds.backdrop:
+            yield Kernel("plane_sweep.cu", "plane_correlation")
         storage = {"SH_DEGREE": model.sh_degree, "COMPACT": int(bool(model.compact))}
         yield Kernel("splat_project.cu", "splat_project", **storage)
         yield Kernel(
