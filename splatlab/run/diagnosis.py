@@ -14,6 +14,7 @@ from splatlab.data.tiles import View
 from splatlab.metrics import corrected
 from splatlab.models.splat.module import SplatModule
 from splatlab.training.prefetch import Prefetcher
+from splatlab.training.run_module import RunModule
 from splatlab.training.scoring import CORRECTED, FITTED, LENS, Report, color_fitted, score_views
 
 _LEAST_EPOCHS = 5  # a shorter run fits nothing well, and rendering every photo would slow it
@@ -33,8 +34,10 @@ class Diagnosis:
     findings: list[str]
 
 
-def diagnose(module: SplatModule, held_out: Report) -> Diagnosis | None:
-    """None for a run too short to judge."""
+def diagnose(module: RunModule, held_out: Report) -> Diagnosis | None:
+    """None for a NeRF, and for a run too short to judge."""
+    if not isinstance(module, SplatModule):
+        return None
     model, data, scene = module.model, module.data, module.model.scene
     samples = len(scene.train_ids_by_shot) * data.tiling.views_per_photo(data.grid)
     if model.steps_done * data.batch_size < _LEAST_EPOCHS * samples:

@@ -14,7 +14,7 @@ from splatlab.config.schema import RunConfig
 from splatlab.data.digest import scene_digest
 from splatlab.data.scene import Scene
 from splatlab.models.splat.module import SplatModule
-from splatlab.run.diagnosis import diagnose
+from splatlab.run.diagnosis import Diagnosis
 from splatlab.run.lpips import Lpips
 from splatlab.training.protocols import PROTOCOLS, ScoreProtocol
 from splatlab.training.run_module import RunModule
@@ -92,14 +92,16 @@ class FinalScores:
             values["file_bytes"] = ply.stat().st_size
         return values
 
-    def closing_metrics(self, module: RunModule, report: Report, ply: Path) -> dict[str, Any]:
+    def closing_metrics(
+        self, module: RunModule, report: Report, diagnosis: Diagnosis | None, ply: Path
+    ) -> dict[str, Any]:
         """For `metrics.json`. It also tells the user what the scores suggest."""
         metrics = self.describe(module, report, ply)
         data = module.config.data
         if data.path and not data.more_paths:
             with suppress(OSError):  # the photos may have gone since they were loaded
                 metrics["scene_digest"] = scene_digest(module.model.scene)
-        if isinstance(module, SplatModule) and (diagnosis := diagnose(module, report)):
+        if diagnosis:
             metrics |= {"train_psnr": diagnosis.train_psnr, "findings": diagnosis.findings}
             for finding in diagnosis.findings:
                 log.warning("%s", finding)

@@ -28,6 +28,7 @@ from splatlab.files import write_file, write_json
 from splatlab.models.nerf.module import NerfModule
 from splatlab.models.splat.module import SplatModule
 from splatlab.models.splat.sharded_module import ShardedModule
+from splatlab.run.diagnosis import diagnose
 from splatlab.run.final_scores import FinalScores, with_protocols_photos
 from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
 from splatlab.run.provenance import record_start
@@ -234,10 +235,11 @@ class Run:
         return metrics
 
     def _finish(self, extra_metrics: Metrics) -> Metrics:
-        """Score the held-out views, while threads write the checkpoint and the PLY."""
+        """Score the views, while threads write the checkpoint and the PLY."""
         config, folder, module, model = self.config, self.folder, self.module, self.model
         save, saved, ply = config.trainer.save, None, None
-        with ThreadPoolExecutor(2, thread_name_prefix="save") as pool:
+        # Replacing a checkpoint takes twice its room for a while, so then the PLY waits its turn.
+        with ThreadPoolExecutor(1 if folder.checkpoint.exists() else 2, "save") as pool:
             if save:
                 last = self._checkpoints.snapshot()
                 saved = pool.submit(self._checkpoints.try_to_write, last)
@@ -252,6 +254,7 @@ class Run:
                     seams=folder.seams,
                     worst=folder.seams / "worst.jpg",
                 )
+                diagnosis = None if self._stop.signal else diagnose(module, report)
                 if ply:
                     ply.result()
         self._log_scores(report.mean, report.previews, self._progress.validated_step)
@@ -263,7 +266,7 @@ class Run:
         if self._stop.signal is not None:
             raise self._stopped(is_saved=save)
 
-        closing = self._final.closing_metrics(module, report, folder.splats)
+        closing = self._final.closing_metrics(module, report, diagnosis, folder.splats)
         module.meters.sample_memory()
         metrics = {
             **report.mean,
