@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -36,7 +37,7 @@ def record_start(folder: RunFolder, device_name: str, step: int) -> None:
 
 @cache
 def _software() -> dict[str, Any]:
-    packages = {package.name: package.version for package in metadata.distributions()}
+    packages = dict(map(_name_and_version, metadata.distributions()))
     return {
         "commit": _commit(),
         "source_digest": _source_digest(),
@@ -44,6 +45,13 @@ def _software() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "packages": {name: packages[name] for name in sorted(filter(None, packages))},
     }
+
+
+def _name_and_version(package: metadata.Distribution) -> tuple[str, str]:
+    """Its own `name` and `version` would each parse its whole README, as an email."""
+    header = (package.read_text("METADATA") or package.read_text("PKG-INFO") or "").split("\n\n")[0]
+    fields = dict(reversed(re.findall(r"^(Name|Version): *(.*)", header, re.M)))
+    return fields.get("Name", ""), fields.get("Version", "")
 
 
 def _commit() -> str | None:
