@@ -4,7 +4,7 @@ import csv
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from splatlab.errors import SplatlabError
 from splatlab.files import write_file
 from splatlab.run.wandb_session import open_run
 from splatlab.run_folder import RunFolder
+from splatlab.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
     def __init__(self, config: RunConfig, folder: RunFolder) -> None:
         self._run: Any = None
         self._splats = folder.splats if config.logger.ply else None
-        self._renders: list[tuple[str, int, np.ndarray]] = []  # the latest
+        self._renders: list[list[Any]] = []  # the latest, as rows of a table
         super().__init__(save_dir=folder.path)
         with self._guarded("wandb"):
             self._run = run = open_run(config.logger, folder.path, job_type="train")
@@ -158,9 +159,10 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
 
     def log_renders(self, images: Mapping[str, np.ndarray], step: int) -> None:
         if images and not self._has_failed:
-            self._renders = [(name, step, image) for name, image in images.items()]
             with self._guarded("wandb"):
-                self.log_image("renders", _padded([*images.values()]), step, caption=[*images])
+                pictures = _wandb_images(images)
+                self._renders = [[name, step, picture] for name, picture in pictures.items()]
+                self.log_metrics({"renders": [*pictures.values()]}, step)
 
     def close(self, summary: Mapping[str, Any] | None) -> None:
         if self._run is None:
@@ -173,17 +175,21 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
             self._run.finish(exit_code=int(summary is None))
 
     def _log_results(self) -> None:
-        import wandb
-
         if self._renders:
-            rows = [[name, step, wandb.Image(image)] for name, step, image in self._renders]
             columns, step = ["photo", "step", "photo and render"], self._renders[0][1]
-            self.log_table("render_table", columns, rows, step=step)
+            self.log_table("render_table", columns, self._renders, step=step)
         if self._splats is not None and self._splats.exists():
             self._run.log_artifact(self._splats, name=f"splats-{self._run.id}", type="splats")
 
 
-def _padded(images: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """To one size, which wandb needs in a panel."""
-    shape = np.max([image.shape for image in images], axis=0)
-    return [np.pad(image, [(0, n) for n in shape - image.shape]) for image in images]
+def _wandb_images(images: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Padded to one size, which a panel needs. Making one encodes a PNG, which is slow."""
+    import wandb
+
+    shape = np.max([image.shape for image in images.values()], axis=0)
+
+    def picture(name: str) -> wandb.Image:
+        margins = [(0, n) for n in shape - images[name].shape]
+        return wandb.Image(np.pad(images[name], margins), caption=name)
+
+    return dict(zip(images, map_ahead(picture, images), strict=True))

@@ -254,10 +254,10 @@ class Run:
                     seams=folder.seams,
                     worst=folder.seams / "worst.jpg",
                 )
+                self._log_scores(report.mean, report.previews, self._progress.validated_step)
                 diagnosis = None if self._stop.signal else diagnose(module, report)
                 if ply:
                     ply.result()
-        self._log_scores(report.mean, report.previews, self._progress.validated_step)
         require(
             saved is None or saved.result(),
             "The results are written, but the last checkpoint is not. Make room, and finish the "
