@@ -168,11 +168,12 @@ def sees_points(photos: Sequence[Photo], points: np.ndarray) -> bool:
 
 def points_in_view(camera: Camera, points: np.ndarray) -> np.ndarray:
     """`[M, 3]`: the pixel coordinates and depth of those of `points [N, 3]` that it sees."""
-    depths = (points - camera.center) @ camera.cam_to_world[:3, 2]
-    ahead = depths > 1e-9
-    pixels = camera.project(points[ahead])
-    inside = ((pixels >= 0) & (pixels < (camera.width, camera.height))).all(1)
-    return np.column_stack([pixels, depths[ahead]])[inside]
+    turn = camera.cam_to_world[:3, :3].T
+    x, y, depths = turn @ points.T - (turn @ camera.center)[:, None]  # by rows, which is faster
+    divisors = depths.clip(min=1e-9)
+    x, y = x / divisors * camera.fx + camera.cx, y / divisors * camera.fy + camera.cy
+    seen = (depths > 1e-9) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
+    return np.column_stack([x[seen], y[seen], depths[seen]])
 
 
 def _warn(photos: Sequence[Photo], message: str) -> None:

@@ -162,10 +162,13 @@ def _as_seeds(points: np.ndarray, colors: np.ndarray, scale: float) -> Seeds:
 
 
 def _neighbour_distances(points: np.ndarray) -> np.ndarray:
-    # Repeated points would be each other's neighbours, at distance zero.
-    distinct, inverse = np.unique(points, axis=0, return_inverse=True)
+    # Repeated points would be each other's neighbours, at distance zero. `np.unique` is slow.
+    order = np.lexsort(points.T)
+    is_new = np.append(True, np.diff(points[order], axis=0).any(1))
+    distinct = points[order[is_new]]
     neighbours = min(_NEIGHBOURS, len(distinct) - 1)
     if neighbours == 0:
         return np.full(len(points), _LONE_SIZE)
     distances, _ = KDTree(distinct).query(distinct, k=neighbours + 1, workers=-1)
-    return np.sqrt(np.square(distances[:, 1:]).mean(1)).clip(min=1e-7)[inverse.reshape(-1)]
+    places = (is_new.cumsum() - 1)[order.argsort()]
+    return np.sqrt(np.square(distances[:, 1:]).mean(1)).clip(min=1e-7)[places]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splatlab.data.checks import points_in_view
 from splatlab.data.pixels import Pixels
 from splatlab.geometry.camera import Camera
 from splatlab.ops.plane_sweep import CELL, correlation_cuda, correlation_torch
@@ -27,6 +28,8 @@ class Seeds(NamedTuple):
     spacings: Tensor  # [N]: the distance to a neighbour
 
     def select(self, rows: Tensor) -> "Seeds":
+        if rows.dtype == torch.bool:  # each field would wait for the GPU to count them
+            rows = rows.nonzero()[:, 0]
         return Seeds(*(field[rows] for field in self))
 
     @classmethod
@@ -70,7 +73,8 @@ class DepthMaps(NamedTuple):
 
     def unproject(self, cells: Tensor, depths: Tensor) -> Seeds:
         """The points at the centres of flat `cells [N]`, at `depths [N]`."""
-        view, row, column = torch.unravel_index(cells, self.depths.shape)
+        _, height, width = self.depths.shape
+        view, row, column = cells // (height * width), cells // width % height, cells % width
         inverse = torch.linalg.inv(self.projections[..., :3].cpu()).to(depths.device)[view]
         image = torch.stack([column + 0.5, row + 0.5, torch.ones_like(depths)], 1) * depths[:, None]
         points = (inverse * (image - self.projections[view, :, 3])[:, None]).sum(2)
@@ -83,10 +87,7 @@ class DepthMaps(NamedTuple):
 
 def depths_in_view(camera: Camera, points: np.ndarray) -> tuple[float, float]:
     """For a `Thumbnail`. With no point in view, the cameras' usual distance of 1 stands in."""
-    depths = (points - camera.center) @ camera.cam_to_world[:3, 2]
-    ahead = depths > 1e-6
-    pixels = camera.project(points[ahead])
-    seen = depths[ahead][((pixels >= 0) & (pixels < (camera.width, camera.height))).all(1)]
+    seen = points_in_view(camera, points)[:, 2]
     near, median = np.quantile(seen if len(seen) else [1.0], [0.02, 0.5])
     return float(max(near, median / 10)), float(median)
 
