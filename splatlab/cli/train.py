@@ -6,6 +6,7 @@ import importlib
 import logging
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -104,6 +105,7 @@ def _run(composer: "Composer", lines: list[str], started: float) -> None:
 
     from splatlab.config.checks import single_run
     from splatlab.config.overrides import with_text_quoted
+    from splatlab.run.head_start import meanwhile, start_cuda
     from splatlab.run.start import keep_out_of_scene
     from splatlab.sweep.hydra_app import HydraApp
 
@@ -113,7 +115,9 @@ def _run(composer: "Composer", lines: list[str], started: float) -> None:
     config = single_run(composed)
     if not config.out and not config.resume:
         keep_out_of_scene(config.data.path)
-    _import_quickly("splatlab.run.train")  # Lightning takes seconds to import: check first
+    # Hydra sets the job's variables only later, and CUDA reads some once, as it starts.
+    with meanwhile(None if composed.hydra.job.env_set else partial(start_cuda, config)):
+        _import_quickly("splatlab.run.train")  # Lightning takes seconds to import: check first
     from splatlab.run.train import train
 
     return HydraApp(composer, composed).run(lambda _: train(config, started=started))

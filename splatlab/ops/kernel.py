@@ -168,7 +168,7 @@ class _Function:
 
     def __init__(self, module: Any, name: str, parameters: Sequence[Parameter], index: int) -> None:
         self._name, self._index = name, index
-        self._context = int(_primary_context(index))
+        self._context = int(primary_context(index))
         (self._handle,) = _checked(driver().cuModuleGetFunction(module, name.encode()), name)
         self._arguments = Arguments(
             parameters, lambda i: _checked(driver().cuFuncGetParamInfo(self._handle, i), name)[1]
@@ -235,7 +235,7 @@ def _properties(device: torch.device) -> Any:
 
 
 @cache
-def _primary_context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     """The context that torch uses."""
     _checked(driver().cuInit(0), "the driver")
     (device,) = _checked(driver().cuDeviceGet(index), f"device {index}")
@@ -244,7 +244,7 @@ def _primary_context(index: int) -> Any:
 
 @contextmanager
 def _current(index: int) -> Iterator[None]:
-    _checked(driver().cuCtxPushCurrent(_primary_context(index)), f"device {index}")
+    _checked(driver().cuCtxPushCurrent(primary_context(index)), f"device {index}")
     try:
         yield
     finally:

@@ -30,10 +30,12 @@ from splatlab.models.splat.module import SplatModule
 from splatlab.models.splat.sharded_module import ShardedModule
 from splatlab.run.diagnosis import diagnose
 from splatlab.run.final_scores import FinalScores, with_protocols_photos
+from splatlab.run.head_start import meanwhile
 from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
 from splatlab.run.provenance import record_start
 from splatlab.run.ranks import OtherRanks, Process, follow, joined, lead
 from splatlab.run.start import find_start
+from splatlab.run.wandb_session import import_wandb
 from splatlab.run_folder import RunFolder
 from splatlab.splats.formats import write_ply
 from splatlab.splats.gaussians import Gaussians
@@ -113,9 +115,11 @@ class Run:
 
         _warn_if_slow(config, process.device, checkpoint.steps_done if checkpoint else 0)
         kind = ShardedModule if process.ranks.size > 1 else MODULES[config.model.kind]
-        self.module = module = kind.from_config(
-            process.within_share(config), process.device, checkpoint, gaussians, process.ranks
-        )
+        uses_wandb = config.logger.backend is LoggerBackend.wandb
+        with meanwhile(import_wandb if uses_wandb else None):  # decoding leaves the GIL free
+            self.module = module = kind.from_config(
+                process.within_share(config), process.device, checkpoint, gaussians, process.ranks
+            )
         self.model = module.model
         # The demo's size is settled now. A rank's share of memory is no setting to save.
         self.config = replace(config, data=replace(config.data, demo=module.config.data.demo))

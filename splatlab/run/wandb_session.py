@@ -1,8 +1,10 @@
 """Opening a wandb run: online if that works without a prompt, and else offline."""
 
+import importlib
 import logging
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
 from splatlab.config.schema import LoggerConfig, WandbMode
@@ -17,10 +19,14 @@ _CONNECT_SECONDS = 30.0
 Mode = Literal["online", "offline", "disabled"]
 
 
-def open_run(options: LoggerConfig, folder: Path, job_type: str) -> "wandb.Run":
+def import_wandb() -> ModuleType:
+    """It is slow, and `logger=csv` does without."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb  # slow, and `logger=csv` does without
+    return importlib.import_module("wandb")
 
+
+def open_run(options: LoggerConfig, folder: Path, job_type: str) -> "wandb.Run":
+    wandb = import_wandb()
     mode = _mode(options.mode)
     try:
         run = _start(options, folder, job_type, mode)

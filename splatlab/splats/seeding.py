@@ -15,6 +15,7 @@ from splatlab.data.pixels import Pixels
 from splatlab.data.scene import Scene
 from splatlab.errors import require_within
 from splatlab.geometry import sh
+from splatlab.geometry.camera import Camera
 from splatlab.geometry.sampling import thinned
 from splatlab.splats import stereo
 from splatlab.splats.backdrop import backdrop_seeds
@@ -113,6 +114,17 @@ def covering_seeds(
     log.info("seeds    %s", counts)
     points, colors, spacings = (field.cpu() for field in Seeds.joined(list(parts.values())))
     return Seeds(points, colors, spacings * scale)
+
+
+def rehearse(device: torch.device) -> None:
+    """Seed from a tiny blank photo. CUDA loads each of torch's kernels at its first use."""
+    side, generator = 4 * stereo.CELL, torch.Generator(device)
+    camera = Camera(side, side, side, side, side / 2, side / 2, np.eye(4))
+    blank = Thumbnail(camera, Pixels(torch.zeros(side, side, 3, dtype=torch.uint8)), (1.0, 1.0))
+    depths = stereo.sweep(blank, [blank], device, use_cuda=False)
+    depths[0] = 1
+    matched, maps = stereo.agreed_points(stereo.depth_maps([blank], [depths]), generator)
+    _thinned(backdrop_seeds(maps, matched.points, depths[0], _FARTHEST, generator), 1, generator)
 
 
 def _depth_maps(

@@ -11,7 +11,7 @@ from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.data.demo.still_life import trace
 from splatlab.data.load import load_scene
 from splatlab.data.options import SceneOptions
-from splatlab.splats.seeding import SeedConfig, covering_seeds
+from splatlab.splats.seeding import SeedConfig, covering_seeds, rehearse
 from splatlab.splats.stereo import CELL
 
 
@@ -57,6 +57,12 @@ def test_the_backdrop_fills_held_out_views_from_behind_the_subject(scene):
 
         assert empty_cells(scene.points) > 0
         assert empty_cells(np.vstack([scene.points, added])) == 0
+
+
+def test_a_rehearsal_draws_none_of_a_runs_random_numbers():
+    before = torch.get_rng_state()
+    rehearse(torch.device("cpu"))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_seeds_keep_to_the_budget_and_need_no_second_photo(scene):
