@@ -28,7 +28,7 @@ from splatlab.files import write_file, write_json
 from splatlab.models.nerf.module import NerfModule
 from splatlab.models.splat.module import SplatModule
 from splatlab.models.splat.sharded_module import ShardedModule
-from splatlab.run.diagnosis import diagnose
+from splatlab.run.diagnosis import Diagnosis, diagnose
 from splatlab.run.final_scores import FinalScores, with_protocols_photos
 from splatlab.run.head_start import meanwhile
 from splatlab.run.loggers import RunLogger, new_wandb_id, open_loggers, require_logger
@@ -46,7 +46,7 @@ from splatlab.training.pictures import render_path
 from splatlab.training.profile import Profile
 from splatlab.training.run_module import RunModule
 from splatlab.training.scenes import with_demo_size
-from splatlab.training.scoring import score_views
+from splatlab.training.scoring import Report, score_views
 
 log = logging.getLogger(__name__)
 
@@ -251,17 +251,11 @@ class Run:
                 if save and config.model.kind is ModelKind.splat:
                     arguments = (folder.splats, last.gaussians, last.frame)
                     ply = pool.submit(write_ply, *arguments, antialiased=config.model.antialiased)
-                report = self._final.held_out(
-                    module,
-                    renders=folder.renders if save else None,
-                    previews=self._previews,
-                    seams=folder.seams,
-                    worst=folder.seams / "worst.jpg",
-                )
-                self._log_scores(report.mean, report.previews, self._progress.validated_step)
-                diagnosis = None if self._stop.signal else diagnose(module, report)
-                if ply:
-                    ply.result()
+                try:
+                    report, diagnosis = self._score()
+                finally:
+                    if ply:  # also after an error, or the folder would not know it as its own
+                        ply.result()
         require(
             saved is None or saved.result(),
             "The results are written, but the last checkpoint is not. Make room, and finish the "
@@ -289,6 +283,18 @@ class Run:
         }
         write_json(folder.metrics, metrics)
         return metrics
+
+    def _score(self) -> tuple[Report, Diagnosis | None]:
+        folder = self.folder
+        report = self._final.held_out(
+            self.module,
+            renders=folder.renders if self.config.trainer.save else None,
+            previews=self._previews,
+            seams=folder.seams,
+            worst=folder.seams / "worst.jpg",
+        )
+        self._log_scores(report.mean, report.previews, self._progress.validated_step)
+        return report, None if self._stop.signal else diagnose(self.module, report)
 
     def _result_files(self) -> list[Path]:
         folder, scene = self.folder, self.model.scene

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +15,9 @@ import splatlab
 from splatlab.cli import main
 from splatlab.config.loader import Composer
 from splatlab.errors import SplatlabError, Stopped
+from splatlab.files import Outputs
 from splatlab.run_folder import RunFolder
+from splatlab.splats.formats import write_ply
 from splatlab.splats.strategies.default import DefaultStrategy
 from tests.data import captures
 from tests.run.runs import (
@@ -217,3 +220,30 @@ def test_total_seconds_covers_the_whole_command(scene, tmp_path, monkeypatch):
     monkeypatch.setattr(Composer, "load", slow_load)
     assert main(["train", *arguments(scene, tmp_path)]) == 0
     assert metrics_of(tmp_path)["total_seconds"] == clock[0] >= 100
+
+
+def test_the_disk_never_holds_two_checkpoints_and_a_new_ply(finished, monkeypatch):
+    def write_after_the_checkpoint(*arguments, **options):
+        assert saved(finished)["model"]["steps_done"] == 5
+        return write_ply(*arguments, **options)
+
+    monkeypatch.setattr("splatlab.run.train.write_ply", write_after_the_checkpoint)
+    assert resume(finished, "trainer.max_steps=5")["steps"] == 5
+
+
+def test_a_ply_that_is_written_while_scoring_fails_is_the_runs_own(scene, tmp_path, monkeypatch):
+    has_failed = threading.Event()
+
+    def fail(*_):
+        has_failed.set()
+        raise SplatlabError("A photo has gone.")
+
+    def write_late(*arguments, **options):
+        assert has_failed.wait(60)
+        return write_ply(*arguments, **options)
+
+    monkeypatch.setattr("splatlab.run.train.diagnose", fail)
+    monkeypatch.setattr("splatlab.run.train.write_ply", write_late)
+    with pytest.raises(SplatlabError, match="has gone"):
+        run(scene, tmp_path)
+    assert tmp_path / "splats.ply" in Outputs(tmp_path)
