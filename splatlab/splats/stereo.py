@@ -19,7 +19,7 @@ _BEST_ANGLE = math.radians(8)  # between two photos, as seen from what they show
 _LEAST_CORRELATION = 0.5
 _LEAST_AGREEING = 2  # other depth maps
 _DEPTH_TOLERANCE = 0.02
-_SAMPLES_AT_ONCE = 1 << 21  # bounds the memory
+_SAMPLES_AT_ONCE, _SCORES_AT_ONCE = 1 << 21, 1 << 22  # bound the memory
 
 
 class Seeds(NamedTuple):
@@ -122,11 +122,13 @@ def sweep(
     spacing = 1 / (0.6 * reference.depths[0] * planes)  # in inverse depth
     inverse_depths = (torch.arange(planes, device=device) + 0.25) * spacing
     correlation = correlation_cuda if use_cuda else correlation_torch
-    by_source = (
-        correlation(grey, source.grey(device), _warp(camera, source.camera), inverse_depths)
-        for source in sources
-    )
-    volume = _mean_of_largest(by_source, math.ceil(len(sources) / 2))
+    warps = [(source.grey(device), _warp(camera, source.camera)) for source in sources]
+
+    scores = []
+    for chunk in inverse_depths.split(max(_SCORES_AT_ONCE * CELL**2 // grey.numel(), 1)):
+        by_source = (correlation(grey, *warp, chunk) for warp in warps)
+        scores.append(_mean_of_largest(by_source, math.ceil(len(warps) / 2)))
+    volume = torch.cat(scores)
     best, plane = volume.max(0)
     before, after = (volume.gather(0, (plane + i).clamp(0, planes - 1)[None])[0] for i in (-1, 1))
     peak = plane + (after - before) / (2 * (2 * best - before - after)).clamp_min(1e-6)
