@@ -2,7 +2,6 @@
 
 import logging
 import os
-import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from splatlab.crc import file_crc
 from splatlab.data.digest import SAMPLED_BYTES
 from splatlab.data.messages import listing
 from splatlab.data.scene import Scene
@@ -26,7 +24,6 @@ from splatlab.splats.gaussians import Gaussians
 log = logging.getLogger(__name__)
 
 FORMAT = 1  # raise it when older releases could not read the file, and keep reading the old ones
-_ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the sizes of the two fields before the data
 _TOLERANCE = 5e-4  # of a camera's numbers: more than writing them as text changes
 
 
@@ -77,7 +74,9 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         content = _load(path)
         with _reading(path):
-            _verify(path)
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, but ignores them
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile
             return cls.from_plain(content)
 
     def check_scene(self, scene: Scene) -> None:
@@ -165,16 +164,6 @@ def _load(path: Path) -> dict[str, Any]:
         "Upgrade splatlab to open it.",
     )
     return content
-
-
-def _verify(path: Path) -> None:
-    """torch writes checksums, but ignores them. `ZipFile.testzip` would use one thread."""
-    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-        for entry in archive.infolist():
-            file.seek(entry.header_offset)
-            fields_size = sum(_ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size)))
-            if file_crc(path, file.tell() + fields_size, entry.file_size) != entry.CRC:
-                raise zipfile.BadZipFile
 
 
 @contextmanager

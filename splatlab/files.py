@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,6 @@ from typing import Any
 
 import platformdirs
 
-from splatlab.crc import file_crc
 from splatlab.errors import SplatlabError, require
 
 _ANY_CONTENT = "*"  # in place of a checksum
@@ -151,8 +151,11 @@ class Outputs:
 
 def _checksum(path: Path) -> str:
     """Of the whole file, since editing a PLY's values keeps its size and may keep its start."""
-    size = path.stat().st_size
-    return f"{size}-{file_crc(path, 0, size):08x}"
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return f"{path.stat().st_size}-{crc:08x}"
 
 
 def fingerprint(path: Path, sampled_bytes: int = 2**20) -> str:

@@ -1,10 +1,7 @@
-import random
 import shutil
-import zlib
 
 import pytest
 
-from splatlab import crc
 from splatlab.errors import SplatlabError
 from splatlab.files import Outputs, write_file
 
@@ -44,13 +41,6 @@ def test_an_edit_at_the_end_of_a_large_file_makes_it_the_users(tmp_path):
     (path := tmp_path / "splats.ply").write_bytes(bytes(5 * 2**20) + b"b")
     Outputs(tmp_path).remove(path)
     assert path.exists()
-
-
-@pytest.mark.parametrize("size", [0, 1, 100, 101, 2345])
-def test_a_crc_taken_in_blocks_is_that_of_the_whole(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(crc, "_BLOCK_BYTES", 100)
-    (path := tmp_path / "file").write_bytes(data := random.Random(0).randbytes(3000))
-    assert crc.file_crc(path, 7, size) == zlib.crc32(data[7 : 7 + size])
 
 
 def test_the_longest_file_name_can_be_written(tmp_path):

@@ -12,10 +12,10 @@ from splatlab.export.cameras import COLMAP_FILES
 from splatlab.export.options import EXPORTED
 from splatlab.files import Outputs
 from splatlab.run.saved_splats import SavedSplats
-from splatlab.splats.formats.gzip_stream import GZIP_HEADER
 from splatlab.splats.formats.placement import placement_path, transform_path
 
 _REMEDY = "Choose another --out, or add --overwrite."
+_OUR_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\x04\xff"  # no name, no date, the fastest level
 
 
 def default_folder(saved: SavedSplats) -> Path:
@@ -87,7 +87,7 @@ def _is_unlisted_export(saved: SavedSplats, path: Path) -> bool:
         return saved.run is not None and path.stat().st_size == 32 * saved.gaussians.rows
     head = _head(path)
     marks = (b"\ncomment splatlab ", b'"formula": "input = stored')
-    return head.startswith(GZIP_HEADER) or any(mark in head for mark in marks)
+    return head.startswith(_OUR_GZIP_HEADER) or any(mark in head for mark in marks)
 
 
 def _head(path: Path) -> bytes:

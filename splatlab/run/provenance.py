@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -37,7 +36,8 @@ def record_start(folder: RunFolder, device_name: str, step: int) -> None:
 
 @cache
 def _software() -> dict[str, Any]:
-    packages = dict(map(_name_and_version, metadata.distributions()))
+    described = (package.metadata for package in metadata.distributions())  # each use parses it
+    packages = {fields["Name"]: fields["Version"] for fields in described}
     return {
         "commit": _commit(),
         "source_digest": _source_digest(),
@@ -45,13 +45,6 @@ def _software() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "packages": {name: packages[name] for name in sorted(filter(None, packages))},
     }
-
-
-def _name_and_version(package: metadata.Distribution) -> tuple[str, str]:
-    """Its own `name` and `version` would each parse its whole README, as an email."""
-    header = (package.read_text("METADATA") or package.read_text("PKG-INFO") or "").split("\n\n")[0]
-    fields = dict(reversed(re.findall(r"^(Name|Version): *(.*)", header, re.M)))
-    return fields.get("Name", ""), fields.get("Version", "")
 
 
 def _commit() -> str | None:

@@ -10,7 +10,6 @@ import gzip
 import logging
 import math
 import struct
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,7 +32,6 @@ from splatlab.splats.formats.common import (
     with_largest,
     without_largest,
 )
-from splatlab.splats.formats.gzip_stream import write_gzip
 from splatlab.splats.formats.placement import Placement, placement_for
 from splatlab.splats.gaussians import Gaussians
 
@@ -71,9 +69,14 @@ def write_spz(
     largest = max(float(np.abs(part.numpy()).max(initial=1)) for part in means)
     bits, count = math.floor(math.log2(_LARGEST_FIXED / largest)), sum(map(len, means))
     header = _HEADER.pack(b"NGSP", _VERSION, count, gaussians.sh_degree, bits, antialiased, 0)
-    parts = chain((_fixed_point(part, bits) for part in means), *zip(*attributes, strict=True))
-    with creating(path, placement) as file:
-        write_gzip(file, chain([header], (part.tobytes() for part in parts)))
+    with (
+        creating(path, placement) as file,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
+    ):
+        stream.write(header)
+        stream.writelines(_fixed_point(part, bits).tobytes() for part in means)
+        for column in zip(*attributes, strict=True):
+            stream.writelines(part.tobytes() for part in column)
     return count
 
 

@@ -1,8 +1,6 @@
 import gzip
-import io
 import json
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -18,7 +16,6 @@ from splatlab.ops.projection import project
 from splatlab.ops.screen import Channels
 from splatlab.splats.formats import (
     common,
-    gzip_stream,
     read_splats,
     write_glb,
     write_ply,
@@ -240,12 +237,3 @@ def test_gltf_refuses_too_many_splats_before_it_copies_them(tmp_path):
     many = random_gaussians().map(lambda values: values[:1].expand(10**10, *values.shape[1:]))
     with pytest.raises(SplatlabError, match="limit of 4 GiB"):
         write_glb(tmp_path / "a.glb", many, FRAME)
-
-
-@pytest.mark.parametrize("parts", [[], [b"splat" * 30, b"", b"lab", b"splat" * 99]])
-def test_parts_deflated_apart_make_one_gzip_member(monkeypatch, parts):
-    monkeypatch.setattr(gzip_stream, "_PART_BYTES", 64)
-    gzip_stream.write_gzip(file := io.BytesIO(), parts)
-    member = zlib.decompressobj(wbits=31)  # which checks the CRC and the size
-    assert member.decompress(file.getvalue()) == b"".join(parts)
-    assert member.eof and not member.unused_data
