@@ -19,8 +19,8 @@ _SKIPPED = "skipped_steps"
 _HISTORY = ("exp_avg", _SKIPPED)  # how the names of Adam's buffers start
 _PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
 _CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move or are converted
-_STEP_BYTES = 96  # the least that a step needs for each splat, beside the state
-_SORTED_BYTES = 48  # of a row at a time, which is less than a step has just freed
+_STEP_BYTES = 96  # that a step may need for each splat, beside the state
+_SORTED_BYTES = 48  # of a row at a time, which is less than a step may need
 
 
 class SplatState:
@@ -102,7 +102,7 @@ class SplatState:
     def reserve(self, capacity: int, through_host: bool = False) -> None:
         """Grow one buffer at a time, the largest first, which keeps the peak low.
 
-        `through_host` needs no more memory than a step will, but cannot recover if it runs out.
+        `through_host` needs no more memory than a step may, but cannot recover if it runs out.
         """
         short = [name for name, buffer in self._buffers.items() if len(buffer) < capacity]
         device = self.stats.device
