@@ -25,6 +25,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Or the garbage collector would keep visiting all that the test modules have imported."""
     gc.freeze()
+    gc.set_threshold(50_000)  # configs are made of many objects that live briefly
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,9 @@ import multiprocessing
 import os
 import struct
 import sys
+from contextlib import chdir
+from multiprocessing import forkserver
+from pathlib import Path
 
 import torch
 from lightning import Callback
@@ -87,9 +90,12 @@ def signal_at(step, number):
 
 def start(target, *arguments):
     """Call `target` in a real process, forked from one that has done the slow imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lightning", "wandb", "hydra", "cv2", "splatlab.run.train"])
-    process = context.Process(target=target, args=arguments, daemon=True)
+    multiprocessing.set_forkserver_preload(["tests.run.preload"])
+    with chdir(Path(__file__).parents[2]):  # or the server would not find `tests`, and say nothing
+        forkserver.ensure_running()
+    process = multiprocessing.get_context("forkserver").Process(
+        target=target, args=arguments, daemon=True
+    )
     process.start()
     return process
 
