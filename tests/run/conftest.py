@@ -16,6 +16,12 @@ def empty_cwd(tmp_path_factory, monkeypatch):
     return cwd
 
 
+@pytest.fixture
+def brief_pose_fits(monkeypatch):
+    """For runs whose `psnr_pose_fitted` is not judged. A whole fit takes seconds for each photo."""
+    monkeypatch.setattr("splatlab.models.splat.pose_fit._STEPS", 5)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_wandb(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -129,9 +129,8 @@ def inspected(rank, name):
 
 
 @pytest.mark.parametrize("size", CASES)
-def test_the_result_is_that_of_one_device(scene, tmp_path, size, monkeypatch):
+def test_the_result_is_that_of_one_device(scene, tmp_path, size, monkeypatch, brief_pose_fits):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.setattr("splatlab.models.splat.pose_fit._STEPS", 5)
     runs = {name: settings(scene, *overrides) for name, overrides in CASES[size].items()}
     train_on_ranks(runs, size, tmp_path, first_splats(), inspected)
     for name, overrides in runs.items():

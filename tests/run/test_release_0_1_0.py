@@ -14,6 +14,8 @@ import splatlab
 from splatlab.cli import main
 from tests.run.runs import At, arguments, history, metrics_of, resume, run, saved
 
+pytestmark = pytest.mark.usefixtures("brief_pose_fits")
+
 STORED = Path(__file__).with_name("release_0_1_0")
 
 PATIENT = """

@@ -146,7 +146,7 @@ def test_logging_and_validation_follow_their_intervals(scene, tmp_path):
     assert history(tmp_path, "val/psnr")[-1][1] == metrics["psnr"]
 
 
-def test_pose_fitted_scores_can_be_left_out(scene, tmp_path):
+def test_pose_fitted_scores_can_be_left_out(scene, tmp_path, brief_pose_fits):
     for wanted in (True, False):
         settings = ["model.pose_opt=true", f"trainer.pose_fitted_scores={wanted}"]
         assert ("psnr_pose_fitted" in run(scene, tmp_path / str(wanted), *settings)) == wanted
