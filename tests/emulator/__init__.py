@@ -73,11 +73,22 @@ def _library(source, macros):
         with tempfile.TemporaryDirectory() as folder, replacing(library) as scratch:
             for name, text in texts.items():
                 Path(folder, name).write_text(text)
-            includes = [f"-I{INCLUDE}", "-include", "intrinsics.h"]
+            includes = [f"-I{_precompiled(*shim)}", f"-I{INCLUDE}", "-include", "intrinsics.h"]
             _gxx(folder, *FLAGS.split(), *macros, *includes, "-xc++", "-c", source.name, "-oa.o")
             # Linked apart, so that the sanitizer calls our handler and needs no runtime library.
             _gxx(folder, "-shared", "-Wl,-Bsymbolic,--no-undefined", "a.o", "-o", scratch)
     return ctypes.PyDLL(str(library))  # keeps the GIL: the emulator's state is global
+
+
+def _precompiled(*shim):
+    """A folder with the shim as a precompiled header. A g++ that it does not suit ignores it."""
+    key = hashlib.sha256(repr((shim, FLAGS)).encode()).hexdigest()
+    header = CACHE / f"shim-{key[:24]}" / "intrinsics.h.gch"
+    if not header.exists():
+        header.parent.mkdir(exist_ok=True)
+        with replacing(header) as scratch:
+            _gxx(INCLUDE, *FLAGS.split(), "-xc++-header", "intrinsics.h", "-o", scratch)
+    return header.parent
 
 
 def _translate(source):
