@@ -12,11 +12,13 @@ __device__ __forceinline__ int count_below(const Key* keys, int length, Key key)
     return below;
 }
 
-// The same for sorted keys.
-__device__ __forceinline__ int rank_among(const Key* sorted, int length, Key key) {
+// The same for SIZE sorted keys, of which the last is not below.
+template <int SIZE>
+__device__ __forceinline__ int rank_among(const Key* sorted, Key key) {
     int below = 0;
-    for (int step = CHUNK; step > 0; step /= 2)
-        if (below + step <= length && sorted[below + step - 1] < key) below += step;
+#pragma unroll
+    for (int step = SIZE / 2; step > 0; step /= 2)
+        if (sorted[below + step - 1] < key) below += step;
     return below;
 }
 
@@ -25,8 +27,8 @@ __device__ __forceinline__ int rank_among(const Key* sorted, int length, Key key
 // Depths crowd at surfaces, so a sample of the keys themselves bounds the buckets. Those are then
 // small enough for each key to count the ones below it.
 template <class Emit>
-__device__ __forceinline__ void sort_chunk(const Key* keys, int length, Emit emit) {
-    __shared__ Key bucketed[CHUNK], bounds[MOST_BUCKETS];
+__device__ __forceinline__ void sort_chunk(const Key* keys, int length, Key* bucketed, Emit emit) {
+    __shared__ Key bounds[MOST_BUCKETS];
     __shared__ int starts[MOST_BUCKETS + 1];
     __shared__ unsigned char bucket_at[CHUNK];
     const int thread = threadIdx.x, samples = (length - 1) / MEAN_BUCKET;
@@ -44,10 +46,7 @@ __device__ __forceinline__ void sort_chunk(const Key* keys, int length, Emit emi
 #pragma unroll
     for (int i = 0; i < KEYS; ++i) {
         if (i * THREADS + thread >= length) break;
-        buckets[i] = 0;
-#pragma unroll
-        for (int step = MOST_BUCKETS / 2; step > 0; step /= 2)
-            if (bounds[buckets[i] + step - 1] < own[i]) buckets[i] += step;
+        buckets[i] = rank_among<MOST_BUCKETS>(bounds, own[i]);
         slots[i] = atomicAdd(starts + buckets[i] + 1, 1);
     }
     __syncthreads();
@@ -78,9 +77,10 @@ __device__ __forceinline__ void sort_chunk(const Key* keys, int length, Emit emi
 
 // A block for each bin. `order` gets the splats' rows or, if `marks` is given, their places among
 // the marked splats; `mark_ends` is the prefix sum of the marks, which starts from `mark_base`.
-extern "C" __global__ void __launch_bounds__(THREADS) bin_sort(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) bin_sort(
     unsigned long long* keys, const int* ends, int base, const int* marks, const int* mark_ends,
     int mark_base, int* starts, int* order) {
+    __shared__ Key chunk[CHUNK];
     const int start = blockIdx.x ? ends[blockIdx.x - 1] - base : 0;
     const int length = ends[blockIdx.x] - base - start;
     if (threadIdx.x == 0) starts[blockIdx.x] = start;
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_sort(
     };
 
     for (int first = 0; first < length; first += CHUNK) {
-        sort_chunk(keys + first, min(CHUNK, length - first), [&](int place, Key key) {
+        sort_chunk(keys + first, min(CHUNK, length - first), chunk, [&](int place, Key key) {
             if (length <= CHUNK) emit(place, key);
             else keys[first + place] = key;
         });
@@ -100,11 +100,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) bin_sort(
     }
     if (length <= CHUNK) return;
     // A crowded bin: a key's place is the sum of its ranks in all the sorted chunks.
-    for (int i = threadIdx.x; i < length; i += THREADS) {
-        const Key key = keys[i];
-        int place = i % CHUNK;
-        for (int first = 0; first < length; first += CHUNK)
-            if (first != (i & -CHUNK)) place += rank_among(keys + first, min(CHUNK, length - first), key);
-        emit(place, key);
+    const auto key_at = [&](int first, int i) {
+        const int place = first + i * THREADS + threadIdx.x;
+        return place < length ? keys[place] : ~0ull;
+    };
+    for (int first = 0; first < length; first += CHUNK) {
+        Key own[KEYS];
+        int places[KEYS];
+#pragma unroll
+        for (int i = 0; i < KEYS; ++i) own[i] = key_at(first, i), places[i] = i * THREADS + threadIdx.x;
+        for (int other = 0; other < length; other += CHUNK) {
+            if (other == first) continue;
+#pragma unroll
+            for (int i = 0; i < KEYS; ++i) chunk[i * THREADS + threadIdx.x] = key_at(other, i);
+            __syncthreads();
+#pragma unroll
+            for (int i = 0; i < KEYS; ++i) places[i] += rank_among<CHUNK>(chunk, own[i]) + (chunk[CHUNK - 1] < own[i]);
+            __syncthreads();
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS; ++i)
+            if (own[i] != ~0ull) emit(places[i], own[i]);
     }
 }

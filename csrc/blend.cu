@@ -6,10 +6,6 @@
 #include "blend_sums.cuh"
 #include "staged.cuh"
 
-#ifndef X_BLOCKS
-#define X_BLOCKS 6
-#endif
-
 // The grid is the tile's bins, in layers; (x0, y0) is the tile's corner in the splats' coordinates.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_forward(
     const float4* splats, const int* starts, const int* order, int* reached, Staged<int> overlaps,
@@ -44,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) blend_forward(
 }
 
 // Adds to the screen gradients `into`. d_depth may be null. With WEIGHS, also to `weighed`.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, TENSOR_CORES ? X_BLOCKS : 0) blend_backward(
+extern "C" __global__ void __launch_bounds__(32 * WARPS, TENSOR_CORES ? 7 - ABSGRAD : 0) blend_backward(
     const float4* splats, const int* starts, const int* order, int* reached, Staged<int> overlaps,
     int x0, int y0, int width, int height, const float* rgb, const float* alpha, const float* depth,
     const float* d_rgb, const float* d_alpha, const float* d_depth, float2* into,

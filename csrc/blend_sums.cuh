@@ -5,9 +5,6 @@
 #pragma once
 #include "blend_patch.cuh"
 
-#ifndef X_GROUP
-#define X_GROUP 4
-#endif
 #ifndef ABSGRAD
 #define ABSGRAD 0
 #endif
@@ -115,17 +112,18 @@ struct Sums {
 
     template <class ShareOf>
     __device__ __forceinline__ void add(const Prepared* batch, ShareOf share) const {
+        constexpr int AHEAD = 4;  // the compiler moves no load past a store that might alias it
 #pragma unroll
-        for (int first = 0; first < BATCH; first += X_GROUP) {  // no load moves ahead of a store
-            uint2 held[X_GROUP];
+        for (int first = 0; first < BATCH; first += AHEAD) {
+            uint2 held[AHEAD];
 #pragma unroll
-            for (int i = 0; i < X_GROUP; ++i) {
+            for (int i = 0; i < AHEAD; ++i) {
                 const Prepared s = batch[first + i];
                 const Share upper = share(0, s), lower = share(1, s);
                 held[i] = {packed({upper.weight, lower.weight}), packed({upper.slope, lower.slope})};
             }
 #pragma unroll
-            for (int i = 0; i < X_GROUP; ++i) shared[first + i][lane] = held[i];
+            for (int i = 0; i < AHEAD; ++i) shared[first + i][lane] = held[i];
         }
         __syncwarp();
         const Prepared own = batch[slot];

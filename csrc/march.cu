@@ -108,7 +108,7 @@ __device__ __forceinline__ int next_ray(Totals* totals, int lane) {
     return __shfl_sync(ALL_LANES, lane == 0 ? int(atomicAdd(&totals->rays, 1ull)) : 0, 0);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) mark_steps(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) mark_steps(
     const Point* __restrict__ origins, const Point* __restrict__ directions, const float* __restrict__ near, int rays,
     const bool* __restrict__ binaries, Grid grid, Stepping stepping, int most_skipped,
     const float2* __restrict__ table, const int* __restrict__ levels, const float* __restrict__ weights,

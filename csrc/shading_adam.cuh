@@ -194,7 +194,10 @@ struct RestAdam {
         const int row = Run::row_of(element);
         if ((LAZY || VISIBLE_ONLY) && !(due >> row & 1)) return;
         float avg = exp_avg, avg_sq = exp_avg_sq;
-        if (LAZY) coasting[row].make_up(adam, param, avg, avg_sq, adam.rates[5]);
+        if (LAZY) {
+            param -= adam.rates[5] * coasting[row].travel * adam.direction(avg, avg_sq);
+            avg *= coasting[row].keep1, avg_sq *= coasting[row].keep2;
+        }
         adam.step(param, avg, avg_sq, grad, adam.rates[5]);
         const unsigned dither = Dither(run.start / 4 + piece, adam.number).bits;
         exp_avg = stored(avg, dither), exp_avg_sq = stored(avg_sq, dither);

@@ -36,12 +36,6 @@ struct Coasting {
             total = {slowing * (1.f + total.travel), beta1 * total.keep1, beta2 * total.keep2};
         return total;
     }
-
-    __device__ __forceinline__ void make_up(const Adam& adam, float& param, float& avg, float& avg_sq,
-                                            float rate) const {
-        param -= rate * travel * adam.direction(avg, avg_sq);
-        avg *= keep1, avg_sq *= keep2;
-    }
 };
 
 // Also zero where its square would overflow Adam's second moment.

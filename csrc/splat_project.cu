@@ -2,6 +2,7 @@
 //
 // For training, splat_cull first finds the splats that a view sees, and only those get a row.
 // `staged_lens`, if given, replaces `given_lens`, so that a replayed launch sees another camera.
+#include "base_adam.cuh"
 #include "seen.cuh"
 #include "shading_rows.cuh"
 
@@ -28,13 +29,16 @@ extern "C" __global__ void __launch_bounds__(CULL_THREADS) splat_cull(
 
 // Without `masks` every splat has a row. With them, this also zeroes the screen gradients `grads`,
 // and writes which splat each row shows to `rows`, if given. Rows beyond `capacity` are left out.
+// With `skipped_steps`, splats are shown where splat_update will move them to make those up.
 extern "C" __global__ void __launch_bounds__(ROWS) splat_project(
     Fields params, long long count, const float* pose, const float* eye, Lens given_lens,
     const Lens* staged_lens, int degree, bool antialiased, const int* masks, const int* ends, int capacity,
-    float4* splats, float4* grads, int* rows) {
+    float4* splats, float4* grads, int* rows, const unsigned char* skipped_steps, Moments exp_avg,
+    Moments exp_avg_sq, Adam adam, const Adam* staged_adam) {
     __shared__ RestRun<Coefficient>::Shared staged;
     const long long row = (long long)blockIdx.x * ROWS + threadIdx.x;
     if (row / 32 * 32 >= count) return;
+    const int skipped = skipped_steps && row < count ? skipped_steps[row] : 0;
     const int place = masks ? Seen{masks, ends}.place(row / 32) : row;
     const bool has_row = 0 <= place && place < capacity;
     const unsigned with_rows = __ballot_sync(ALL_LANES, has_row);
@@ -45,6 +49,10 @@ extern "C" __global__ void __launch_bounds__(ROWS) splat_project(
     const RestRun<Coefficient> rest(staged, count);
     // Where the seen splats are known, their SH arrive while they are projected.
     auto held = rest.load(params.sh_rest, masks && degree > 0 ? with_rows : 0);
+    if (has_row && skipped) {
+        if (staged_adam) adam = *staged_adam;
+        BaseAdam(adam, exp_avg, exp_avg_sq, row, p).catch_up(skipped, p);
+    }
     ScreenSplat splat = has_row ? outline(p, pose, given_lens, staged_lens, antialiased) : ScreenSplat{};
     if (!masks && degree > 0) held = rest.load(params.sh_rest, __ballot_sync(ALL_LANES, splat.radius_x > 0));
     if (degree > 0) rest.stage(held);

@@ -1,6 +1,7 @@
 // From screen gradients to updated splats in one pass: projection and SH backward, the pose
 // gradient, densification statistics, regularisers, Adam and MCMC noise. No parameter's gradient
 // reaches global memory. Reference: the stock backend, splats/stock.py.
+#include "base_adam.cuh"
 #include "seen.cuh"
 #include "shading_adam.cuh"
 #include "warp.cuh"
@@ -38,40 +39,6 @@ struct Statistics {
         if (radius) radius[row] = fmaxf(radius[row], fmaxf(splat[2].z, splat[2].w));
     }
 };
-
-#if COMPACT
-using Moments = FieldsOf<Bfloat16>;
-
-__device__ __forceinline__ void store_moment(const Moments& moment, long long row, const Base& values,
-                                             Dither& dither) {
-    for_base(moment, row, [&](int i, Bfloat16& element) { element = Bfloat16::rounded(values[i], dither.next()); });
-}
-#else
-using Moments = Fields;
-
-__device__ __forceinline__ void store_moment(const Moments& moment, long long row, const Base& values, Dither&) {
-    store_base(moment, row, values);
-}
-#endif
-
-__device__ __forceinline__ void step_base(const Moments& exp_avg, const Moments& exp_avg_sq,
-                                          long long row, const Adam& adam, const Shape& shape,
-                                          const Coasting& coasting, const Base& grad, Base& p) {
-    const float size = finite_or_zero(shape.scale[0] + shape.scale[1] + shape.scale[2]) * (1.f / 3.f);
-    Base avg, avg_sq;
-    load_base(exp_avg, row, avg);
-    load_base(exp_avg_sq, row, avg_sq);
-#pragma unroll
-    for (int i = 0; i < BASE; ++i) {
-        const int field = (i >= LOG_SCALE) + (i >= QUAT) + (i >= LOGIT) + (i >= DC);
-        const float rate = adam.rates[field] + (field == 0 ? adam.means_per_size * size : 0.f);
-        if (LAZY) coasting.make_up(adam, p[i], avg[i], avg_sq[i], rate);
-        adam.step(p[i], avg[i], avg_sq[i], finite_or_zero(grad[i]), rate);
-    }
-    Dither dither(2 * row, adam.number);
-    store_moment(exp_avg, row, avg, dither);
-    store_moment(exp_avg_sq, row, avg_sq, dither);
-}
 
 __device__ __forceinline__ void add_extra(const Fields& extra, long long row, Base& grad) {
     const float* tensors[5] = {extra.means, extra.log_scales, extra.quats, extra.logit_opacities, extra.sh_dc};
@@ -159,6 +126,11 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     if (steps && !FROZEN) prefetch(exp_avg, row), prefetch(exp_avg_sq, row);
     if (first_place >= 0) prefetch(grads + 3 * first_place), prefetch(grads + 3 * first_place + 2);
     if (first_place >= 0 && weighed) prefetch(weighed + first_place);
+    const int lag = LAZY && all_waits && steps ? skipped : 0;
+    if (lag) {
+        const Adam adam = read_adam();
+        BaseAdam(adam, exp_avg, exp_avg_sq, row, p).catch_up(lag, p);
+    }
 
     // Colour comes first, and is done with its registers before geometry needs them.
     // At degree 0 the higher SH have no gradient and no moments yet, so Adam would not move them.
@@ -217,7 +189,11 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
         if (threadIdx.x % 32 == 0) atomicAdd(penalty_total, penalty);
     }
     if (!exists) return;
-    if (steps) step_base(exp_avg, exp_avg_sq, row, adam, shape, Coasting::of(adam, all_waits ? skipped : 0), grad, p);
+    if (steps) {
+        BaseAdam base(adam, exp_avg, exp_avg_sq, row, p);
+        base.step(lag, grad, p);
+        base.store(exp_avg, exp_avg_sq, row);
+    }
     if (noise) add_noise(noise + 3 * row, p);
     if (steps || noise) store_base(params, row, p);
 }

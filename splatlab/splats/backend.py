@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -70,8 +70,19 @@ class Update:
 
     @property
     def acts_on_unseen(self) -> bool:
-        """If so, a lazy state can put off only the steps of the higher SH."""
         return bool(self.opacity_regularizer or self.scale_regularizer) or self.noise is not None
+
+
+class Lag(NamedTuple):
+    """A lazy state whose unseen splats wait as a whole, and the update that will make that up."""
+
+    state: SplatState
+    update: Update
+
+
+def waits_whole(state: SplatState, update: Update, losses: Sequence[ParameterLoss]) -> bool:
+    """Where anything acts on unseen splats, a lazy state can put off only their higher SH."""
+    return state.lazy and not (update.acts_on_unseen or losses)
 
 
 class Projection(Protocol):
@@ -102,6 +113,9 @@ class Projection(Protocol):
 
 
 class Backend(Protocol):
+    @property
+    def parameter_losses(self) -> Sequence[ParameterLoss]: ...
+
     def project(
         self,
         gaussians: Gaussians,
@@ -109,6 +123,7 @@ class Backend(Protocol):
         poses: Poses,  # these replace the cameras' own
         sh_degree: int,
         pose_gradient: bool,
+        lag: Lag | None = None,  # seen splats then appear as they are once they have caught up
     ) -> Projection: ...
 
     def screen_splats(

@@ -14,7 +14,14 @@ from splatlab.geometry.camera import Camera, Poses
 from splatlab.ops.kernel import Kernel
 from splatlab.ops.screen import COLUMNS
 from splatlab.splats import compact
-from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_gradients
+from splatlab.splats.backend import (
+    ADAM_EPS,
+    Lag,
+    ParameterLoss,
+    Update,
+    parameter_gradients,
+    waits_whole,
+)
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
@@ -60,6 +67,7 @@ class FusedBackend:
         poses: Poses,
         sh_degree: int,
         pose_gradient: bool,
+        lag: Lag | None = None,
         staging: Staging | None = None,
     ) -> "FusedProjection":
         """Without `staging`, this waits to learn how many splats each view sees."""
@@ -79,9 +87,8 @@ class FusedBackend:
         rows = [None if staging else ends.new_empty(length) for length in lengths]
         for view, lens in enumerate(lenses):
             seen, outputs = (masks[view], ends[view]), (tables.splats[view], tables.grads[view])
-            self._project(
-                gaussians, poses, view, lens, sh_degree, *seen, capacity, *outputs, rows[view]
-            )
+            rest = (*seen, capacity, *outputs, rows[view], *_lagging(lag), parameters)
+            self._project(gaussians, poses, view, lens, sh_degree, *rest)
         given = (gaussians, cameras, poses, sh_degree, pose_gradient)
         return FusedProjection(self, *given, tables, lengths, rows, parameters)
 
@@ -94,7 +101,7 @@ class FusedBackend:
         self, gaussians: Gaussians, camera: Camera, poses: Poses, sh_degree: int
     ) -> Tensor:
         splats = gaussians.means.new_empty(gaussians.rows, COLUMNS)
-        outputs = (None, None, gaussians.rows, splats, None, None)
+        outputs = (None, None, gaussians.rows, splats, None, None, *_lagging(None), None)
         self._project(gaussians, poses, 0, (_lens_bytes(camera), None), sh_degree, *outputs)
         return splats
 
@@ -119,7 +126,7 @@ class FusedBackend:
         view: int,
         lens: _Lens,
         sh_degree: int,
-        *outputs: Tensor | int | None,  # the kernel's arguments from `masks` on
+        *outputs: object,  # the kernel's arguments from `masks` on
     ) -> None:
         _kernel("splat_project.cu", "splat_project", **_storage(gaussians))(
             -(-gaussians.rows // _ROWS),
@@ -186,7 +193,7 @@ class FusedProjection:
             _fields(state.exp_avg_sq),
             state.exp_avg_scale,
             state.skipped_steps,
-            state.lazy and not (update.acts_on_unseen or self._backend.parameter_losses),
+            waits_whole(state, update, self._backend.parameter_losses),
             _NO_STATISTICS if update.stat_scales is None else _statistics(state),
             _fields(extra),
         )
@@ -270,6 +277,14 @@ def _storage(gaussians: Gaussians) -> dict[str, int]:
 
 def _fields(tensors: Sequence[Tensor | None]) -> bytes:
     return _FIELDS.pack(*map(_address, tensors))
+
+
+def _lagging(lag: Lag | None) -> tuple[Tensor | None, bytes, bytes, bytes]:
+    """The arguments of `splat_project` from `skipped_steps` to `adam`."""
+    if lag is None:
+        return None, _NO_FIELDS, _NO_FIELDS, bytes(_ADAM.size)
+    state, update = lag
+    return state.skipped_steps, _fields(state.exp_avg), _fields(state.exp_avg_sq), _adam(update)
 
 
 def _statistics(state: SplatState) -> bytes:

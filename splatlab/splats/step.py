@@ -20,7 +20,7 @@ from splatlab.losses import ImageLoss, Target
 from splatlab.ops.photometric import Color, Photo
 from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.stages import stage
-from splatlab.splats.backend import Backend, Projection
+from splatlab.splats.backend import Backend, Lag, Projection
 from splatlab.splats.exchange import Exchange
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.rasterizers import Rasterizer
@@ -66,6 +66,7 @@ class TiledStep:
         backgrounds: Sequence[Color | Tensor],
         sh_degree: int,
         request: Request = Request(),  # noqa: B008
+        lag: Lag | None = None,
     ) -> Gradients:
         """Differentiate this rank's tiles, for the gradients of its own `gaussians`."""
         if self._halo > HALO:
@@ -76,7 +77,7 @@ class TiledStep:
             uploads = Uploads((tile for tiles in shares for tile in tiles), gaussians.means.device)
             cameras = [view.camera for view in views]
             projection = self.backend.project(
-                gaussians, cameras, poses, sh_degree, request.pose_gradient
+                gaussians, cameras, poses, sh_degree, request.pose_gradient, lag
             )
             totals = gaussians.means.new_zeros(len(self.loss_names) + 1)
             weighed = projection.weighed if request.weights or request.error_map else []

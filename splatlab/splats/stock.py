@@ -16,9 +16,16 @@ from splatlab.ops import projection, screen
 from splatlab.ops.projection import Footprints
 from splatlab.ops.view_directions import PoseGradient, view_directions
 from splatlab.splats import gsplat_ops
-from splatlab.splats.backend import ADAM_EPS, ParameterLoss, Update, parameter_gradients
+from splatlab.splats.backend import (
+    ADAM_EPS,
+    Lag,
+    ParameterLoss,
+    Update,
+    parameter_gradients,
+    waits_whole,
+)
 from splatlab.splats.gaussians import Gaussians
-from splatlab.splats.lazy_adam import step_in_torch
+from splatlab.splats.lazy_adam import caught_up, step_in_torch
 from splatlab.splats.state import SplatState
 
 
@@ -36,7 +43,9 @@ class StockBackend:
         poses: Poses,
         sh_degree: int,
         pose_gradient: bool,
+        lag: Lag | None = None,
     ) -> "StockProjection":
+        gaussians = caught_up(*lag) if lag else gaussians
         leaves = gaussians.widened().map(lambda value: value.detach().requires_grad_())
         poses = Poses(*(value.detach().requires_grad_(pose_gradient) for value in poses))
         with torch.enable_grad():
@@ -143,7 +152,7 @@ class StockProjection:
             in_view = splats[:, screen.RADII.start] > 0
             seen[in_view if ids is None else ids[in_view]] = True
         bases = grads.sh_rest.shape[1] if self._loss_reads_sh else self._bases
-        all_waits = not (update.acts_on_unseen or self._parameter_losses)
+        all_waits = waits_whole(state, update, self._parameter_losses)
         step_in_torch(state, grads, seen, bases, all_waits, update)
 
     def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:

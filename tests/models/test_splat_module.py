@@ -194,7 +194,7 @@ def test_growing_under_a_cap_leaves_no_outgrown_buffers_reserved(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_fused_step_waits_for_the_gpu_once():
+def test_an_eager_step_waits_only_for_its_counts_of_seen_splats_and_overlaps():
     device = torch.device("cuda", torch.cuda.current_device())
     with fresh_gpu(device):
         module = build(*CORRECTED, "data.grid=3", device=device)
@@ -206,4 +206,4 @@ def test_a_fused_step_waits_for_the_gpu_once():
                 module.update(batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
+    assert len(caught) == 2

@@ -15,7 +15,7 @@ MODELS = {
     "splat": (["data.cache_gib=0", "data.disk_cache_gib=0"], ["render", "update"]),
     "occupancy": (
         [*TINY, *WORKERS, "nerf.marching=occupancy"],
-        ["copy", "render/nerfacc traverse"],
+        ["copy", "render/field"],
     ),
     "proposal": (TINY, ["backward", "render/nerfacc resample", "render/nerfacc composite"]),
 }
@@ -27,6 +27,9 @@ def test_stages_are_reported_logged_and_traced(scene, tmp_path, name, accelerato
     # With many cores, all 16 steps would be loaded before the measured ones.
     monkeypatch.setattr("splatlab.models.splat.data_module.photo_threads", lambda: 2)
     overrides, own_stages = MODELS[name]
+    if name == "occupancy":
+        march = "march" if accelerator == "gpu" else "nerfacc traverse"
+        own_stages = [*own_stages, f"render/{march}"]
     settings = ["profile=true", "trainer.max_steps=16", f"trainer.accelerator={accelerator}"]
     report = runs.run(scene, tmp_path, *overrides, *settings)["profile"]
     assert report == runs.metrics_of(tmp_path)["profile"]

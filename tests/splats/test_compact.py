@@ -69,7 +69,8 @@ def test_the_kernels_equal_their_reference(
         torch.equal(state.params.quats[64:96].cpu(), before["params.quats"][64:96].float())
         == all_waits
     )
-    assert_near(found[0][0][:, screen.RGB], expected[0][0][:, screen.RGB], 1e-5, "colours")
+    for columns in (screen.MEAN, screen.CONIC, screen.OPACITY, screen.RGB):
+        assert_near(found[0][0][:, columns], expected[0][0][:, columns], 1e-5, str(columns))
     assert_near(found[1].world_to_cam, expected[1].world_to_cam, 1e-3, "pose")
 
     after = plain(state)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from splatlab.ops import screen
+from splatlab.splats.backend import Lag, waits_whole
 from splatlab.splats.fused import FusedBackend, Staging
 from splatlab.splats.state import SplatState
 from splatlab.splats.stock import StockBackend
@@ -17,8 +18,15 @@ COUNT = 203  # leaves the last block, and its last 16 bytes of SH, partly filled
 def step(backend, state, cameras, degree, number=1, **changes):
     """One update from random screen gradients. Returns screen splats, pose gradient, penalty."""
     like = state.params.means
-    projection = backend.project(state.params, cameras, cases.poses_of(cameras, like), degree, True)
     generator = torch.Generator().manual_seed(number)
+    noise = torch.randn(like.shape, generator=generator).to(like)
+    scales = [(3.0 + i, 2.0) for i in range(len(cameras))]
+    settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
+    settings |= {"scale_regularizer": 50.0, "number": number, "means_per_size": 0.02} | changes
+    update = cases.make_update(like, **settings)
+    lag = Lag(state, update) if waits_whole(state, update, backend.parameter_losses) else None
+    poses = cases.poses_of(cameras, like)
+    projection = backend.project(state.params, cameras, poses, degree, True, lag)
     seen = []
     views = zip(
         projection.splats, projection.grads, projection.weighed, projection.rows, strict=True
@@ -31,11 +39,6 @@ def step(backend, state, cameras, degree, number=1, **changes):
         values = torch.randn(seen[-1].shape, generator=generator).to(like) * (seen[-1] != 0)
         grads += values[rows]
         weighed += values[rows, :2].abs()
-    noise = torch.randn(like.shape, generator=generator).to(like)
-    scales = [(3.0 + i, 2.0) for i in range(len(cameras))]
-    settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
-    settings |= {"scale_regularizer": 50.0, "number": number, "means_per_size": 0.02} | changes
-    update = cases.make_update(like, **settings)
     return seen, projection.update(state, update), update.regularizers
 
 
@@ -126,14 +129,18 @@ def test_step_parameters_on_the_device_replace_those_of_the_host(kernel_device):
     staging = Staging(torch.frombuffer(packed, dtype=torch.int32).to(kernel_device), COUNT)
     for state, projection, plan in (
         (eager, backend.project(eager.params, CAMERAS, poses, 3, False), update),
-        (staged, backend.project(staged.params, CAMERAS[::-1], poses, 3, False, staging), stale),
+        (
+            staged,
+            backend.project(staged.params, CAMERAS[::-1], poses, 3, False, staging=staging),
+            stale,
+        ),
     ):
         for splats, grads in zip(projection.splats, projection.grads, strict=True):
             grads += splats.sin()
         projection.update(state, plan)
     assert all(map(torch.equal, staged.tensors(), eager.tensors()))
     with pytest.raises(ValueError, match="1 views"):
-        backend.project(eager.params, CAMERAS[:1], poses, 3, False, staging)
+        backend.project(eager.params, CAMERAS[:1], poses, 3, False, staging=staging)
 
 
 def test_only_seen_splats_have_screen_rows_and_none_lies_beyond_a_staged_capacity(kernel_device):
@@ -142,7 +149,7 @@ def test_only_seen_splats_have_screen_rows_and_none_lies_beyond_a_staged_capacit
     projection = backend.project(params, CAMERAS, poses, 3, False)
     packed = bytearray(backend.step_parameters(CAMERAS, cases.make_update(params.means)))
     staging = Staging(torch.frombuffer(packed, dtype=torch.int32).to(kernel_device), rows=40)
-    short = backend.project(params, CAMERAS, poses, 3, False, staging)
+    short = backend.project(params, CAMERAS, poses, 3, False, staging=staging)
     for view, camera in enumerate(CAMERAS):
         every = backend.screen_splats(params, camera, cases.poses_of([camera], params.means), 3)
         (rows,) = every[:, screen.RADII.start].nonzero().T

@@ -31,7 +31,7 @@ from splatlab.ops.variants import Kernels, Op, Step
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
-from splatlab.splats.backend import Projection, Update
+from splatlab.splats.backend import Lag, Projection, Update, waits_whole
 from splatlab.splats.clearance import clear_balls, keep_clear
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.sharded_state import ShardedState
@@ -187,9 +187,11 @@ class SplatModel:
         for part in parts:
             part.begin(plan.photo_indices)
             poses = part.move(poses)
+        lags = waits_whole(self.state, plan.update, self.tiled_step.backend.parameter_losses)
+        lag = Lag(self.state, plan.update) if lags and not plan.noise_scale else None
         with stage("render"):
             projection, losses, skip = step.differentiate(
-                self.state.params, views, poses, plan.backgrounds, plan.sh_degree, plan.request
+                self.state.params, views, poses, plan.backgrounds, plan.sh_degree, plan.request, lag
             )
         end = plan.end._replace(skip=skip, penalties=losses[-1:])
 
