@@ -15,7 +15,8 @@ __device__ __forceinline__ ScreenSplat outline(const Base& p, const float* pose,
     return Footprint(p, shape, pose, lens).on_screen(shape, lens, antialiased);
 }
 
-// Writes a word of `masks` for each 32 splats, and the number of its set bits to `sizes`.
+// Writes a word of `masks` for each 32 splats, and the number of its set bits to `sizes`. It judges a
+// waiting splat where that stopped, since catching up would read the moments of all that are unseen.
 extern "C" __global__ void __launch_bounds__(CULL_THREADS) splat_cull(
     Fields params, long long count, const float* pose, Lens given_lens, const Lens* staged_lens,
     bool antialiased, int* masks, int* sizes) {
@@ -30,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(CULL_THREADS) splat_cull(
 // Without `masks` every splat has a row. With them, this also zeroes the screen gradients `grads`,
 // and writes which splat each row shows to `rows`, if given. Rows beyond `capacity` are left out.
 // With `skipped_steps`, splats are shown where splat_update will move them to make those up.
-extern "C" __global__ void __launch_bounds__(ROWS) splat_project(
+extern "C" __global__ void __launch_bounds__(ROWS, 10) splat_project(
     Fields params, long long count, const float* pose, const float* eye, Lens given_lens,
     const Lens* staged_lens, int degree, bool antialiased, const int* masks, const int* ends, int capacity,
     float4* splats, float4* grads, int* rows, const unsigned char* skipped_steps, Moments exp_avg,

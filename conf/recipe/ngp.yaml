@@ -2,7 +2,7 @@
 # For model=nerf. NerfAcc's Instant NGP examples take 20,000 steps of 2^18 samples. Launching a step
 # costs the host as much at any size, so this takes fewer and larger ones.
 trainer:
-  max_steps: 12000
+  max_steps: 9000
   nominal_steps: null
 
 data:

@@ -11,6 +11,7 @@ from torch import Tensor
 from splatlab.geometry.camera import Box
 
 COLUMNS = 12
+ROW_BYTES = 2 * 4 * COLUMNS  # of a splat that a step sees, with its gradient
 MEAN = slice(0, 2)  # pixels
 CONIC = slice(2, 5)  # xx, xy, yy of the inverse covariance
 OPACITY = 5

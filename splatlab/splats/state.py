@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splatlab.distributed.ranks import ALONE, Ranks
 from splatlab.geometry.morton import spatial_order
+from splatlab.ops import screen
 from splatlab.splats import compact as compact_format
 from splatlab.splats.gaussians import Gaussians
 
@@ -19,7 +20,6 @@ _SKIPPED = "skipped_steps"
 _HISTORY = ("exp_avg", _SKIPPED)  # how the names of Adam's buffers start
 _PARAMS = tuple(f"params.{field}" for field in Gaussians._fields)
 _CHUNK_ROWS = 1 << 16  # bounds the temporary copy when rows move or are converted
-_STEP_BYTES = 96  # that a step may need for each splat, beside the state
 _SORTED_BYTES = 48  # of a row at a time, which is less than a step may need
 
 
@@ -35,7 +35,7 @@ class SplatState:
     exp_avg: Gaussians
     exp_avg_sq: Gaussians
     exp_avg_scale: Tensor | None  # [N, 1, 1] if compact: the unit of `exp_avg.sh_rest`
-    skipped_steps: Tensor | None  # [N] if lazy: those that `sh_rest` has yet to make up
+    skipped_steps: Tensor | None  # [N] if lazy: those that a splat has yet to make up
     stats: Tensor  # [N, 2]: summed norm of the screen gradient, and views that saw the splat
     statistics: dict[str, Tensor]  # [N] each, by name: `stats`' two, and those that were added
     added_statistics: dict[str, Tensor]  # the latter alone
@@ -108,7 +108,7 @@ class SplatState:
         device = self.stats.device
         for name in sorted(short, key=lambda name: -self._buffers[name].nbytes):
             if through_host:
-                if self._buffers[name].nbytes > capacity * _STEP_BYTES:
+                if self._buffers[name].nbytes > capacity * screen.ROW_BYTES:
                     self._buffers[name] = self._buffers[name].cpu()
                     self._resize(self.count)
                 torch.cuda.empty_cache()

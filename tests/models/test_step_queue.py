@@ -282,6 +282,20 @@ def test_running_out_of_memory_frees_the_photos_and_then_the_queue(device, monke
     assert not summary["photos_on_gpu"] and module.data.grid == 1
 
 
+def test_large_tiles_run_in_pairs_only_while_the_photos_have_room(device):
+    def tiles_at_once():
+        module._queue.release()
+        take_steps(module, 1)
+        (entry,) = module._queue._entries.values()
+        return entry.staged._step.tiles_at_once
+
+    module = build(device, GRAPH, "data.grid=2", "kernels.concurrent_megapixels=1e-6")
+    module.data.move_photos(device)
+    assert tiles_at_once() == 2
+    module.data.evict_photos()
+    assert tiles_at_once() == 1
+
+
 def test_a_new_shape_that_lacks_memory_gets_that_of_the_graphs(device, monkeypatch):
     def needs_their_memory(self, plan, inputs):
         if module._queue.holds_graphs and inputs.shape not in module._queue._entries:

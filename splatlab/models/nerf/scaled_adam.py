@@ -46,7 +46,9 @@ class ScaledAdam:
         return {name: rate(step, progress) for name, rate in self._rates.items()}
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        # The host bounds the step, and handing over to autograd's GPU thread is slow.
+        with torch.autograd.set_multithreading_enabled(False):
+            self._scaler.scale(loss).backward()
 
     def step(self, step: int, progress: float) -> None:
         for settings, rate in zip(self._adam.param_groups, self._rates.values(), strict=True):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from splatlab.data.tiles import HALO, largest_grid
 from splatlab.geometry.camera import Camera
 from splatlab.models.splat.model import SplatModel
+from splatlab.ops.screen import ROW_BYTES
 from splatlab.ops.variants import Op, Raster, Step
 
 _USABLE = 0.9  # the rest goes to the allocator's fragments
@@ -27,7 +28,7 @@ class MemoryPlan:
     def estimate(cls, model: SplatModel, batch_size: int, budget: int) -> "MemoryPlan":
         kernels = model.kernels
         views = batch_size * max(map(len, model.scene.train_ids_by_shot))
-        working = 96 * views + 12
+        working = ROW_BYTES * views + 12  # if they see every splat
         if kernels.step is Step.stock:
             working = 500 + 700 * views
         if model.ranks.size > 1:

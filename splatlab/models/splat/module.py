@@ -65,7 +65,8 @@ class SplatModule(RunModule):
             rows = rows if memory is None else min(rows, memory.max_splats)
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
-        self._queue = StepQueue(model, self._within_memory)
+        # Photos stay on the GPU only while there is room.
+        self._queue = StepQueue(model, self._within_memory, lambda: data.has_photos_on_device)
         self._photos = ResidentPhotos(model, data, memory)
         self._runs_ahead = False
         self._step_size: tuple[int, float] | None = None  # the grid and the photos' scale

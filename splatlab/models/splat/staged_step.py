@@ -118,6 +118,7 @@ class StagedStep:
         inputs: StepInputs,
         sizes: Sizes,
         status: Tensor,  # [3] int32: the `Sizes` needed so far, and the number of void steps
+        has_spare_memory: bool,
     ) -> None:
         self._model, self._voided = model, status[2:]
         self._parameters = StepParameters(inputs.sections, model.device)
@@ -139,8 +140,7 @@ class StagedStep:
         )
         step = model.tiled_step
         tile_pixels = max(tile.box.area for view in views for tile in view.tiles)
-        is_resident = plan.views[0].pixels.rgb.is_cuda  # photos stay only while there is room
-        at_once = tiles_at_once(model.kernels, tile_pixels, has_spare_memory=is_resident)
+        at_once = tiles_at_once(model.kernels, tile_pixels, has_spare_memory)
         staging, overlaps = Staging(of_backend, sizes.rows), Capacity(sizes.overlaps, status[:1])
         self._step = _BoundedStep(
             _StagedBackend(cast(FusedBackend, step.backend), staging),  # type: ignore[arg-type]

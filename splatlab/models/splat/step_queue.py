@@ -52,8 +52,10 @@ class StepQueue:
     them eagerly and in order, and the result is the same as if every step had been eager.
     """
 
-    def __init__(self, model: SplatModel, attempt: Attempt) -> None:
-        self._model, self._attempt = model, attempt
+    def __init__(
+        self, model: SplatModel, attempt: Attempt, has_spare_memory: Callable[[], bool]
+    ) -> None:
+        self._model, self._attempt, self._has_spare_memory = model, attempt, has_spare_memory
         self._mode = model.kernels.launch
         is_eager = self._mode is Launch.eager
         self.eager_reason = "it has kernels.launch=eager" if is_eager else obstacle(model)
@@ -208,7 +210,8 @@ class StepQueue:
         made.append(step)
         if not self._entries:
             self._size_for(plan.views[0])
-        staged = StagedStep(self._model, plan, inputs, self._sizes, self._status)
+        buffers = (self._sizes, self._status, self._has_spare_memory())
+        staged = StagedStep(self._model, plan, inputs, *buffers)
         return self._entries.setdefault(inputs.shape, _Entry(staged))
 
     def _size_for(self, view: View) -> None:
