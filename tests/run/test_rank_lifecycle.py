@@ -100,6 +100,7 @@ def test_only_the_first_rank_draws_a_progress_bar(capsys, monkeypatch):
     assert "first" in drawn and "second" not in drawn
 
 
+@pytest.mark.slow
 def test_torchrun(scene, unbroken, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
