@@ -15,7 +15,7 @@ from splatlab.data.options import Alpha
 from splatlab.data.scene import Photo, Scene
 from splatlab.data.world import subject_depths
 from splatlab.errors import SplatlabError
-from splatlab.geometry.camera import Camera
+from splatlab.geometry.camera import Camera, pixels_and_depths
 from splatlab.geometry.sampling import thinned
 
 log = logging.getLogger(__name__)
@@ -168,10 +168,8 @@ def sees_points(photos: Sequence[Photo], points: np.ndarray) -> bool:
 
 def points_in_view(camera: Camera, points: np.ndarray) -> np.ndarray:
     """`[M, 3]`: the pixel coordinates and depth of those of `points [N, 3]` that it sees."""
-    turn = camera.cam_to_world[:3, :3].T
-    x, y, depths = turn @ points.T - (turn @ camera.center)[:, None]  # by rows, which is faster
-    divisors = depths.clip(min=1e-9)
-    x, y = x / divisors * camera.fx + camera.cx, y / divisors * camera.fy + camera.cy
+    with np.errstate(all="ignore"):  # a point without depth is not seen
+        x, y, depths = pixels_and_depths(camera, points)
     seen = (depths > 1e-9) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
     return np.column_stack([x[seen], y[seen], depths[seen]])
 

@@ -85,8 +85,15 @@ class Camera:
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """World points `[N, 3]` to pixel coordinates `[N, 2]`."""
-        local = (points - self.center) @ self.cam_to_world[:3, :3]
-        return local[:, :2] / local[:, 2:] * (self.fx, self.fy) + (self.cx, self.cy)
+        x, y, _ = pixels_and_depths(self, points)
+        return np.column_stack([x, y])
+
+
+def pixels_and_depths(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, ...]:
+    """World points `[N, 3]` to pixel x, pixel y and depth along z, each `[N]`."""
+    offsets = np.subtract(np.transpose(points), camera.center[:, None], order="C")  # rows are fast
+    x, y, depths = camera.cam_to_world[:3, :3].T @ offsets
+    return x / depths * camera.fx + camera.cx, y / depths * camera.fy + camera.cy, depths
 
 
 class Poses(NamedTuple):

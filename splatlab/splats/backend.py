@@ -73,6 +73,11 @@ class Update:
         return bool(self.opacity_regularizer or self.scale_regularizer) or self.noise is not None
 
 
+def mean_scales(gaussians: Gaussians) -> Tensor:
+    """`[N]`, for `Update.means_per_size`. Zero where not finite."""
+    return gaussians.log_scales.exp().mean(1).nan_to_num_(0, 0, 0)
+
+
 class Lag(NamedTuple):
     """A lazy state whose unseen splats wait as a whole, and the update that will make that up."""
 

@@ -85,9 +85,10 @@ class FusedBackend:
             masks, ends, capacity, *gaussians.means.new_empty(2, views, capacity, COLUMNS)
         )
         rows = [None if staging else ends.new_empty(length) for length in lengths]
+        lagging = _lagging(lag)
         for view, lens in enumerate(lenses):
             seen, outputs = (masks[view], ends[view]), (tables.splats[view], tables.grads[view])
-            rest = (*seen, capacity, *outputs, rows[view], *_lagging(lag), parameters)
+            rest = (*seen, capacity, *outputs, rows[view], *lagging, parameters)
             self._project(gaussians, poses, view, lens, sh_degree, *rest)
         given = (gaussians, cameras, poses, sh_degree, pose_gradient)
         return FusedProjection(self, *given, tables, lengths, rows, parameters)
@@ -143,7 +144,10 @@ class FusedBackend:
 
 
 class FusedProjection:
-    """Only the splats that a view sees have a row. If staged, unwritten rows follow."""
+    """Only the splats that a view sees have a row.
+
+    If staged, unwritten rows follow, and `rows` holds None because no ids are kept.
+    """
 
     def __init__(
         self,

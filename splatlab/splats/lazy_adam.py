@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from splatlab.splats import compact
-from splatlab.splats.backend import ADAM_EPS, Update
+from splatlab.splats.backend import ADAM_EPS, Update, mean_scales
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
 
@@ -103,7 +103,7 @@ def _move(exp_avg: Tensor, exp_avg_sq: Tensor, rates: Tensor, update: Update) ->
 
 def _rates(state: SplatState, update: Update) -> list[Tensor]:
     """`[N]` for each field."""
-    sizes = state.params.log_scales.exp().mean(1).nan_to_num_(0, 0, 0)
+    sizes = mean_scales(state.params)
     rates = [torch.full_like(sizes, rate) for rate in update.learning_rates]
     rates[0] += update.means_per_size * sizes
     return rates

@@ -74,8 +74,7 @@ class ShardedState(SplatState):
         """A state like this one, but on the CPU and with all the splats of `saved`."""
         gaussians = Gaussians(*(saved[f"params.{name}"] for name in Gaussians._fields))
         whole = SplatState(gaussians, torch.device("cpu"), **self._options)
-        others = [name.removeprefix("statistics.") for name in self._named("statistics.")]
-        whole.track(self._gradient_name == "absgrad", others)
+        whole.track(self._gradient_name == "absgrad", list(self.added_statistics))
         if "stats" in saved:
             _add_buffers(whole, saved)
             whole.load_state_dict(dict(saved))

@@ -21,6 +21,7 @@ from splatlab.splats.backend import (
     Lag,
     ParameterLoss,
     Update,
+    mean_scales,
     parameter_gradients,
     waits_whole,
 )
@@ -234,7 +235,7 @@ def _step(state: SplatState, grads: Gaussians, update: Update) -> None:
         _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=True), rates, update)
         return
     # Adam takes one rate, so it steps zeros that are then scaled.
-    sizes = params.log_scales.exp().mean(1, keepdim=True).nan_to_num_(0, 0, 0)
+    sizes = mean_scales(params)[:, None]
     params = params._replace(means=torch.zeros_like(means))
     _adam(zip(params, grads, exp_avg, exp_avg_sq, strict=True), (1.0, *rates[1:]), update)
     means.addcmul_(params.means, sizes.mul_(update.means_per_size).add_(rates[0]))

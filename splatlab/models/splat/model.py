@@ -51,7 +51,6 @@ class StepPlan(NamedTuple):
     photo_indices: Sequence[int]  # among the training photos
     backgrounds: Sequence[Color | Tensor]
     sh_degree: int
-    statistics: frozenset[Statistic]
     request: Request
     update: Update
     end: StepEnd
@@ -173,7 +172,6 @@ class SplatModel:
             [self._train_index[view.photo_id] for view in views],
             self._backgrounds(views),
             self.sh_degree,
-            wanted,
             request,
             update,
             StepEnd(context.step, progress, self._unset, math.sqrt(batch)),

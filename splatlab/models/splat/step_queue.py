@@ -96,7 +96,7 @@ class StepQueue:
         if entry is None:
             return self._model.launch(plan)
 
-        kind = (plan.statistics, inputs.shape)
+        kind = (plan.update.stat_scales is None, inputs.shape)
         if entry.graph is None and self._mode is Launch.graph and kind in self._warm:
             share = next((other.graph for other in self._entries.values() if other.graph), None)
             entry.graph = Graph(entry.staged.launch, self._model.device, share)
@@ -192,7 +192,7 @@ class StepQueue:
             plan.update.acts_on_unseen,
             not plan.noise_scale,
         )
-        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, plan.statistics, *optional)
+        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, *optional)
         if settings != self._settings:
             self.release()
             self._settings = settings
