@@ -2,8 +2,7 @@
 #include "warp.cuh"
 
 constexpr int THREADS = 256, CHUNK = 2048, KEYS = CHUNK / THREADS;  // of a thread
-constexpr int MEAN_BUCKET = 16, MOST_BUCKETS = CHUNK / MEAN_BUCKET;
-using Key = unsigned long long;
+constexpr int MOST_BUCKETS = 128;
 
 __device__ __forceinline__ int count_below(const Key* keys, int length, Key key) {
     int below = 0;
@@ -31,12 +30,13 @@ __device__ __forceinline__ void sort_chunk(const Key* keys, int length, Key* buc
     __shared__ Key bounds[MOST_BUCKETS];
     __shared__ int starts[MOST_BUCKETS + 1];
     __shared__ unsigned char bucket_at[CHUNK];
-    const int thread = threadIdx.x, samples = (length - 1) / MEAN_BUCKET;
+    const int mean_bucket = (length > CHUNK / 2 ? CHUNK : CHUNK / 2) / MOST_BUCKETS;
+    const int thread = threadIdx.x, samples = (length - 1) >> (__ffs(mean_bucket) - 1);
     Key own[KEYS];
 #pragma unroll
     for (int i = 0; i < KEYS; ++i)
         if (i * THREADS + thread < length) own[i] = keys[i * THREADS + thread];
-    if (thread < samples) bucketed[thread] = keys[MEAN_BUCKET * thread + MEAN_BUCKET / 2];
+    if (thread < samples) bucketed[thread] = keys[mean_bucket * thread + mean_bucket / 2];
     if (thread < MOST_BUCKETS) bounds[thread] = ~0ull, starts[thread + 1] = 0;
     __syncthreads();
     if (thread < samples) bounds[count_below(bucketed, samples, bucketed[thread])] = bucketed[thread];

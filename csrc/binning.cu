@@ -12,7 +12,6 @@
 
 constexpr int THREADS = 256, SCAN_THREADS = 1024, GROUP = 16;
 constexpr int LARGE_CELLS = 32;  // a splat is large if its bounding box covers about so many bins
-using Key = unsigned long long;
 
 struct Boxes {
     int corners[GROUP][4];

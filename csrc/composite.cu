@@ -3,8 +3,6 @@
 
 constexpr int THREADS = 128;
 
-__device__ __forceinline__ int ray_of_warp() { return blockIdx.x * (THREADS / 32) + threadIdx.x / 32; }
-
 extern "C" __global__ void __launch_bounds__(THREADS) composite(
     int rays, Stepping stepping,
     const float3* __restrict__ colors, const float* __restrict__ densities, const float* __restrict__ distances,  // [N]

@@ -50,8 +50,6 @@ struct Network {
     }
 };
 
-__device__ __forceinline__ float sigmoid(float logit) { return __fdividef(1.f, 1.f + expf(-logit)); }
-
 extern "C" __global__ void __launch_bounds__(THREADS, 2) field_mlps(
     long long count,
     const __half* __restrict__ features,  // [FEATURES, count]

@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pack_marked_steps(
     const float* __restrict__ first_edges, const unsigned* __restrict__ marks, int words,
     const long long* __restrict__ starts, const long long* __restrict__ counts, int rays, Stepping stepping,
     long long* __restrict__ ray_ids, float* __restrict__ distances) {  // [N]
-    const int id = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int id = ray_of_warp(), lane = threadIdx.x % 32;
     if (id >= rays || counts[id] == 0) return;
     const Steps steps(first_edges[id], stepping);
     long long next = starts[id];

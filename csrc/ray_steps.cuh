@@ -9,6 +9,8 @@ struct Stepping {
     __device__ float length(float middle) const { return fmaxf(middle * (cone_angle / (1.f + cone_angle / 2)), least); }
 };
 
+__device__ __forceinline__ int ray_of_warp() { return blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32; }
+
 // Sums a ray's values in order, while a warp takes 32 of them at a time.
 struct RunningSum {
     float total = 0.f;

@@ -7,6 +7,9 @@ constexpr int BIN = 16;  // side of a bin in pixels
 constexpr float MIN_ALPHA = 1.f / 255.f;
 constexpr float MAX_ALPHA = 0.999f;
 constexpr float MIN_TRANSMITTANCE = 1e-4f;
+constexpr float HIDDEN_TRANSMITTANCE = 1.f / 255.f;
+
+using Key = unsigned long long;  // of a splat in a bin: its depth, and then its row
 
 // A gradient has the same layout, with the absolute gradient of (x, y) in place of the radii.
 struct alignas(16) ScreenSplat {

@@ -43,8 +43,6 @@ __device__ __forceinline__ float dot3(const float* a, const float* b) {
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-LOG2_E * x)); }
-
 // Activated parameters.
 struct Shape {
     float opacity, scale[3], quat[4], per_quat_length, rotation[3][3];
