@@ -5,6 +5,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -141,6 +142,7 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
         self._run: Any = None
         self._splats = folder.splats if config.logger.ply else None
         self._renders: list[list[Any]] = []  # the latest, as rows of a table
+        self._encoder = ThreadPoolExecutor(1, "wandb-renders")  # PNGs take as long as many steps
         super().__init__(save_dir=folder.path)
         with self._guarded("wandb"):
             self._run = run = open_run(config.logger, folder.path, job_type="train")
@@ -159,12 +161,10 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
 
     def log_renders(self, images: Mapping[str, np.ndarray], step: int) -> None:
         if images and not self._has_failed:
-            with self._guarded("wandb"):
-                pictures = _wandb_images(images)
-                self._renders = [[name, step, picture] for name, picture in pictures.items()]
-                self.log_metrics({"renders": [*pictures.values()]}, step)
+            self._encoder.submit(self._log_renders, dict(images), step)
 
     def close(self, summary: Mapping[str, Any] | None) -> None:
+        self._encoder.shutdown()
         if self._run is None:
             return
         with self._guarded("wandb"):
@@ -173,6 +173,12 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
                 self._log_results()
         with self._guarded("wandb"):
             self._run.finish(exit_code=int(summary is None))
+
+    def _log_renders(self, images: Mapping[str, np.ndarray], step: int) -> None:
+        with self._guarded("wandb"):
+            pictures = _wandb_images(images)
+            self._renders = [[name, step, picture] for name, picture in pictures.items()]
+            self.log_metrics({"renders": [*pictures.values()]}, step)
 
     def _log_results(self) -> None:
         if self._renders:

@@ -20,6 +20,7 @@ from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from splatlab.checkpoint import Checkpoint
 from splatlab.config.convert import in_run_folder, instantiate_all, to_yaml
 from splatlab.config.saved import as_saved
 from splatlab.config.schema import Accelerator, LoggerBackend, ModelKind, RunConfig
@@ -160,7 +161,8 @@ class Run:
     def _open_folder(self) -> None:
         config, folder, model, in_place = self.config, self.folder, self.model, self._start.in_place
         options = config.trainer
-        folder.prepare(self._result_files() + [folder.trace] * config.profile, keep_run=in_place)
+        results = self._splat_files() + self._picture_files() + [folder.trace] * config.profile
+        folder.prepare(results, keep_run=in_place)
         if model.steps_done < options.max_steps:
             folder.mark_unfinished()
 
@@ -247,14 +249,13 @@ class Run:
             if save:
                 last = self._checkpoints.snapshot()
                 saved = pool.submit(self._checkpoints.try_to_write, last)
-            with folder.writing(self._result_files()):
+            with folder.writing(self._picture_files()):
                 if save and config.model.kind is ModelKind.splat:
-                    arguments = (folder.splats, last.gaussians, last.frame)
-                    ply = pool.submit(write_ply, *arguments, antialiased=config.model.antialiased)
+                    ply = pool.submit(self._write_splats, last)
                 try:
                     report, diagnosis = self._score()
                 finally:
-                    if ply:  # also after an error, or the folder would not know it as its own
+                    if ply:  # also after an error: only one thread may list the folder's files
                         ply.result()
         require(
             saved is None or saved.result(),
@@ -284,6 +285,11 @@ class Run:
         write_json(folder.metrics, metrics)
         return metrics
 
+    def _write_splats(self, last: Checkpoint) -> None:
+        folder, antialiased = self.folder, self.config.model.antialiased
+        with folder.writing(self._splat_files()):
+            write_ply(folder.splats, last.gaussians, last.frame, antialiased=antialiased)
+
     def _score(self) -> tuple[Report, Diagnosis | None]:
         folder = self.folder
         report = self._final.held_out(
@@ -296,11 +302,14 @@ class Run:
         self._log_scores(report.mean, report.previews, self._progress.validated_step)
         return report, None if self._stop.signal else diagnose(self.module, report)
 
-    def _result_files(self) -> list[Path]:
+    def _splat_files(self) -> list[Path]:
+        return [self.folder.splats, self.folder.splats_offset]
+
+    def _picture_files(self) -> list[Path]:
         folder, scene = self.folder, self.model.scene
         seams = [folder.seams / f"{n}.png" for n in range(2, max(self.module.data.grid, 3) + 1)]
         renders = [render_path(folder.renders, scene.photos[i].name) for i in scene.test_ids]
-        return [folder.splats, folder.splats_offset, *seams, folder.seams / "worst.jpg", *renders]
+        return [*seams, folder.seams / "worst.jpg", *renders]
 
     @property
     def _resume_hint(self) -> str:
