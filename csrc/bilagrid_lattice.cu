@@ -4,24 +4,12 @@
 // Interpolation in y is the same along a row, so it is done once a row, into a shared table, and
 // the gradient's y weights are applied once a row too. That halves the work for a pixel.
 //
-// The grid's gradient needs no atomics until a block ends. A lane owns one (row, level) pair and
-// keeps its 2 x 12 sums in registers while it walks that row's pixels. The cost is the same for a
-// photo and for noise.
-#include "bilagrid.cuh"
+// The grid's gradient needs no atomics until a block ends, and costs the same for a photo and for noise.
+#include "bilagrid_sums.cuh"
 
-#ifndef LEVELS
-#define LEVELS 8
-#endif
-
-// splatlab/ops/bilagrid/launch.py sizes the launch and its shared memory from the same numbers.
-constexpr int ROWS = 4;  // of a warp
 // The table is [row][level][left, right - left][3] in float4. An odd stride avoids bank conflicts.
 constexpr int LEVEL_STRIDE = 7, ROW_STRIDE = LEVELS * LEVEL_STRIDE;
 constexpr int ITEMS = LEVELS * 12 * 2;  // floats in one of its rows
-// A row's eight lanes share out the levels. With few levels they form teams that split the pixels.
-constexpr int TEAM = LEVELS > 4 ? 8 : LEVELS > 2 ? 4 : 2, TEAMS = 8 / TEAM;
-constexpr int OWN_LEVELS = (LEVELS + TEAM - 1) / TEAM;
-constexpr int STAGE_STRIDE = 32 + TEAMS;  // so that the rows' teams read different banks
 
 // The block's pixels along one axis of the image, all in one cell.
 struct Span {
@@ -86,24 +74,36 @@ __device__ inline Patch find_patch(const long long* index, const long long* offs
     return p;
 }
 
-__device__ inline void fill_table(float4* table, const float* grids, const Patch& p) {
-    // Whole warps go round, for the shuffle.
-    for (int first = threadIdx.x / 32 * 32; first < ITEMS; first += blockDim.x) {
-        const int item = first + threadIdx.x % 32;
-        const float* node = grids + p.node(min(item, ITEMS - 1));
-        const float upper = node[0], rise = node[p.W] - upper;
-        float value = p.valid ? upper + p.y.fraction(0) * rise : not_a_number();
-        float slope = p.y.pitch() * rise;
-        const float left_value = __shfl_xor_sync(ALL_LANES, value, 1);
-        const float left_slope = __shfl_xor_sync(ALL_LANES, slope, 1);
-        if (item % 2) value -= left_value, slope -= left_slope;
-        if (item >= ITEMS) continue;
-        float* entry = (float*)table + Patch::slot(item);
+// From the item's upper and lower node.
+__device__ inline void fill_item(float4* table, const Patch& p, int item, float2 nodes) {
+    const float upper = nodes.x, rise = nodes.y - upper;
+    float value = p.valid ? upper + p.y.fraction(0) * rise : not_a_number();
+    float slope = p.y.pitch() * rise;
+    const float left_value = __shfl_xor_sync(ALL_LANES, value, 1);
+    const float left_slope = __shfl_xor_sync(ALL_LANES, slope, 1);
+    if (item % 2) value -= left_value, slope -= left_slope;
+    if (item >= ITEMS) return;
+    float* entry = (float*)table + Patch::slot(item);
 #pragma unroll 1
-        for (int top = 0; top < p.y.count; top += ROWS, value += ROWS * slope)
+    for (int top = 0; top < p.y.count; top += ROWS, value += ROWS * slope)
 #pragma unroll
-            for (int row = 0; row < ROWS; row++)
-                entry[(top + row) * 4 * ROW_STRIDE] = value + row * slope;
+        for (int row = 0; row < ROWS; row++)
+            entry[(top + row) * 4 * ROW_STRIDE] = value + row * slope;
+}
+
+__device__ inline void fill_table(float4* table, const float* grids, const Patch& p) {
+    // Whole warps go round, for the shuffle. The grid is seldom in the cache, so they load ahead.
+    constexpr int AHEAD = 3;
+    for (int first = threadIdx.x / 32 * 32; first < ITEMS; first += AHEAD * blockDim.x) {
+        float2 nodes[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            const float* node = grids + p.node(min(first + i * blockDim.x + threadIdx.x % 32, ITEMS - 1));
+            nodes[i] = make_float2(node[0], node[p.W]);
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++)
+            if (first + i * blockDim.x < ITEMS) fill_item(table, p, first + i * blockDim.x + threadIdx.x % 32, nodes[i]);
     }
     __syncthreads();
 }
@@ -182,25 +182,6 @@ extern "C" __global__ void __launch_bounds__(256, 3) lattice_forward(
     }
 }
 
-// A staged pixel is (colour, position among the levels) and (gradient, fraction in x).
-__device__ inline void accumulate(float4 (&sums)[6], int level, float4 colour, float4 d) {
-    const float3 c = make_float3(colour.x, colour.y, colour.z);
-    const float weight = __saturatef(1 - fabsf(colour.w - level));
-    const float right = weight * d.w, left = weight - right;
-    add_scaled(sums[0], left * d.x, c);
-    add_scaled(sums[1], left * d.y, c);
-    add_scaled(sums[2], left * d.z, c);
-    add_scaled(sums[3], right * d.x, c);
-    add_scaled(sums[4], right * d.y, c);
-    add_scaled(sums[5], right * d.z, c);
-}
-
-__device__ inline float sum_over_teams(float value) {
-#pragma unroll
-    for (int gap = TEAM; gap < 8; gap *= 2) value += __shfl_xor_sync(ALL_LANES, value, gap);
-    return value;
-}
-
 // Weigh the rows' sums, which have replaced the table, and add them to the cell's corners.
 __device__ inline void flush_table(const float4* table, float* d_grids, const Patch& p) {
     for (int item = threadIdx.x; item < ITEMS; item += blockDim.x) {
@@ -221,21 +202,19 @@ __device__ inline void flush_table(const float4* table, float* d_grids, const Pa
     }
 }
 
-// Writes d_rgb and adds to d_grids.
+// Writes d_rgb, which may be d_out. Adds to d_grids, in which d_index [B], unless null, replaces index.
 extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_backward(
     const float* __restrict__ grids, const float* __restrict__ rgb,
-    const float* __restrict__ d_out, float* __restrict__ d_grids, float* __restrict__ d_rgb,
-    const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
-    int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
+    const float* d_out, float* __restrict__ d_grids, float* d_rgb,
+    const long long* index, const long long* offsets, const long long* d_index, int N, int H, int W,
+    int h, int w, int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
     extern __shared__ float4 table[];
     const Patch p = find_patch(index, offsets, N, H, W, h, w, photo_h, photo_w, y0, x0, parts_y,
                                parts_x, columns);
     if (p.x.count <= 0 || p.y.count <= 0) return;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int own_row = lane / 8, team = lane % 8 / TEAM, own_level = lane % TEAM;
     float4* own_table = table + warp * ROWS * ROW_STRIDE;
-    float4* staged_rgb = table + ROWS * (blockDim.x / 32 * ROW_STRIDE + warp * 2 * STAGE_STRIDE);
-    float4* staged_d = staged_rgb + ROWS * STAGE_STRIDE;
+    NodeSums sums(table + blockDim.x / 32 * ROWS * ROW_STRIDE + warp * STAGE_SIZE);
     rgb += 3 * (p.pixel + lane);
     d_out += 3 * (p.pixel + lane);
     d_rgb += 3 * p.pixel + lane;
@@ -245,17 +224,15 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
     load_column(gradients, d_out, w, p.rows_at(lane));
     fill_table(table, grids, p);
 
-    float4 sums[OWN_LEVELS][6] = {};
     for (int start = 0; start < p.x.count && p.rows > 0; start += 32, d_rgb += 96) {
-        // A lane to a column: the colours' gradient.
+        sums.begin(gradients);
         float* target = d_rgb;
         const float fx = p.x.fraction(start + lane);
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             const float3 c = colours[row], d = gradients[row];
             const Place z = locate(grey(c), LEVELS);
-            staged_rgb[row * STAGE_STRIDE + lane] = make_float4(c.x, c.y, c.z, z.position);
-            staged_d[row * STAGE_STRIDE + lane] = make_float4(d.x, d.y, d.z, fx);
+            sums.stage(row, c, z.position, d, fx);
             const float4* low = own_table + row * ROW_STRIDE + z.cell * LEVEL_STRIDE;
             const float4* high = low + LEVEL_STRIDE;
             float3 d_c = make_float3(0, 0, 0);
@@ -271,33 +248,15 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
         load_column(colours, rgb += 96, w, p.rows_at(start + 32 + lane));
         load_column(gradients, d_out += 96, w, p.rows_at(start + 32 + lane));
         __syncwarp();
-
-        // A lane to a row and level: the grid's gradient, while the next columns arrive.
-        for (int group = 0; group < min(p.x.count - start, 32); group += 8) {
-#pragma unroll
-            for (int i = 0; i < 8; i += TEAMS) {
-                const int pixel = own_row * STAGE_STRIDE + group + i + team;
-                const float4 colour = staged_rgb[pixel], d = staged_d[pixel];
-#pragma unroll
-                for (int k = 0; k < OWN_LEVELS; k++)
-                    accumulate(sums[k], own_level + k * TEAM, colour, d);
-            }
-        }
+        // While the next columns arrive:
+        sums.add(min(p.x.count - start, 32), [&](int column) { return p.x.fraction(start + column); });
         __syncwarp();
     }
 
-#pragma unroll
-    for (int k = 0; k < OWN_LEVELS; k++) {
-        const int level = own_level + k * TEAM;
-#pragma unroll
-        for (int i = 0; i < 6; i++) {
-            const float4 s = sums[k][i];
-            const float4 sum = make_float4(sum_over_teams(s.x), sum_over_teams(s.y),
-                                           sum_over_teams(s.z), sum_over_teams(s.w));
-            if (team == 0 && level < LEVELS)
-                own_table[own_row * ROW_STRIDE + level * LEVEL_STRIDE + i] = sum;
-        }
-    }
+    sums.store([&](int row, int level, int i, auto values) {
+        *(decltype(values)*)((float*)(own_table + row * ROW_STRIDE + level * LEVEL_STRIDE) + i) = values;
+    });
     __syncthreads();
+    if (d_index) d_grids += (d_index[blockIdx.z] - index[blockIdx.z]) * 12 * LEVELS * H * W;
     if (p.valid) flush_table(table, d_grids, p);
 }

@@ -2,7 +2,7 @@
 //
 // A block takes 32x32 pixels, and a thread four of them in a column. `photometric_windows` finds
 // each window's SSIM and its slopes in the window's three sums; `photometric_pixels` blurs the
-// slopes back onto the pixels.
+// slopes back onto the pixels. Indices have 32 bits, since wider ones take more instructions.
 #include "staged.cuh"
 #include "warp.cuh"
 
@@ -24,7 +24,7 @@ struct Images {
     }
 
     // The rendering and the photo, each over the background.
-    __device__ float2 at(long long pixel, int channel) const {
+    __device__ float2 at(unsigned pixel, int channel) const {
         const float behind = background_of(channel);
         const float rendered = rgb[3 * pixel + channel] + (1.f - alpha[pixel]) * behind;
         const float wanted = photo[3 * pixel + channel] * (1.f / 255.f);
@@ -37,20 +37,20 @@ struct Images {
 // border, where no window is whole. Without a branch among them, all the loads overlap.
 template <int N, class Read>
 __device__ __forceinline__ void fill(Patch* patch, int width, int height, Read read) {
-    constexpr int ROUNDS = (PADDED * PADDED + THREADS - 1) / THREADS;
+    constexpr int ROWS_AT_ONCE = THREADS / PADDED, ROUNDS = PADDED / ROWS_AT_ONCE;
+    static_assert(PADDED % ROWS_AT_ONCE == 0);
+    const int column = threadIdx.x % PADDED, row = threadIdx.x / PADDED;
+    if (row == ROWS_AT_ONCE) return;
+    const int x = min(max((int)blockIdx.x * SIDE - RADIUS + column, 0), width - 1);
+    const int top = blockIdx.y * SIDE - RADIUS + row;
     float values[ROUNDS][N];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-        const int i = round * THREADS + threadIdx.x;
-        const int x = blockIdx.x * SIDE - RADIUS + i % PADDED, y = blockIdx.y * SIDE - RADIUS + i / PADDED;
-        read((long long)min(max(y, 0), height - 1) * width + min(max(x, 0), width - 1), values[round]);
-    }
+    for (int round = 0; round < ROUNDS; ++round)
+        read(min(max(top + round * ROWS_AT_ONCE, 0), height - 1) * width + x, values[round]);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
-        const int i = round * THREADS + threadIdx.x;
 #pragma unroll
-        for (int n = 0; n < N; ++n)
-            if (i < PADDED * PADDED) patch[n][i / PADDED][i % PADDED] = values[round][n];
+        for (int n = 0; n < N; ++n) patch[n][row + round * ROWS_AT_ONCE][column] = values[round][n];
     }
 }
 
@@ -117,17 +117,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) photometric_windows(
     const Images images = {rgb, alpha, photo, photo_alpha, background.get()};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
-    const long long plane = (long long)width * height;
+    const unsigned plane = width * height;
 
     float masked[RUN][1] = {};
     if (mask) {
-        fill<1>(patch, width, height, [&](long long pixel, float* v) { v[0] = !mask[pixel]; });
+        fill<1>(patch, width, height, [&](unsigned pixel, float* v) { v[0] = !mask[pixel]; });
         blur<1>([&](int row, int column, float* v) { v[0] = patch[0][row][column]; }, rows, masked);
     }
 
     const int channel = blockIdx.z;
     float loss = 0.f;
-    fill<2>(patch, width, height, [&](long long pixel, float* v) {
+    fill<2>(patch, width, height, [&](unsigned pixel, float* v) {
         const float2 pair = images.at(pixel, channel);
         v[0] = pair.x, v[1] = pair.y;
     });
@@ -146,21 +146,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) photometric_windows(
                            y < height - RADIUS && masked[i][0] == 0.f;
         const float a = sums[i][0], b = sums[i][1], squares = a * a + b * b;
         const float luminance = 2.f * a * b + C1, structure = 2.f * (sums[i][3] - a * b) + C2;
-        const float per_luminance = __fdividef(1.f, squares + C1);
-        const float per_structure = __fdividef(1.f, sums[i][2] - squares + C2);
+        const float per_luminance = fast_reciprocal(squares + C1);
+        const float per_structure = fast_reciprocal(sums[i][2] - squares + C2);
         const float scale = per_luminance * per_structure, ssim = luminance * structure * scale;
         const float by_mean = 2.f * (b * (structure - luminance) * scale -
                                      a * ssim * (per_luminance - per_structure));
-        float* out = slopes + 3 * channel * plane + (long long)y * width + x;
-        out[0] = whole ? -weight * by_mean : 0.f;
-        out[plane] = whole ? weight * ssim * per_structure : 0.f;
-        out[2 * plane] = whole ? -weight * 2.f * luminance * scale : 0.f;
+        const unsigned at = 3 * channel * plane + y * width + x;
+        slopes[at] = whole ? -weight * by_mean : 0.f;
+        slopes[at + plane] = whole ? weight * ssim * per_structure : 0.f;
+        slopes[at + 2 * plane] = whole ? -weight * 2.f * luminance * scale : 0.f;
         if (whole && x >= own_x0 && x < own_x1 && y >= own_y0 && y < own_y1) loss += 1.f - ssim;
     }
     add_block_sum(weight * loss, totals + 1);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) photometric_pixels(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) photometric_pixels(
     const float* rgb, const float* alpha, const unsigned char* photo,
     const unsigned char* photo_alpha, const bool* mask, Staged<float3> background, int width,
     int height, int own_x0, int own_y0, int own_x1, int own_y1, Staged<float> staged_weight,
@@ -171,19 +171,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) photometric_pixels(
     const Images images = {rgb, alpha, photo, photo_alpha, background.get()};
     const int x = blockIdx.x * SIDE + threadIdx.x % SIDE;
     const int top = blockIdx.y * SIDE + threadIdx.x / SIDE * RUN;
-    const long long plane = (long long)width * height;
+    const unsigned plane = width * height;
 
     float loss = 0.f, d_coverage[RUN] = {};
 #pragma unroll 1
     for (int channel = 0; channel < 3; ++channel) {
-        fill<3>(patch, width, height, [&](long long pixel, float* v) {
+        fill<3>(patch, width, height, [&](unsigned pixel, float* v) {
 #pragma unroll
             for (int n = 0; n < 3; ++n) v[n] = slopes[(3 * channel + n) * plane + pixel];
         });
         float2 pairs[RUN];  // asked for early, to arrive during the blur
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
-            pairs[i] = images.at((long long)min(top + i, height - 1) * width + min(x, width - 1), channel);
+            pairs[i] = images.at(min(top + i, height - 1) * width + min(x, width - 1), channel);
         float sums[RUN][3];
         blur<3>(
             [&](int row, int column, float* v) {
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) photometric_pixels(
         for (int i = 0; i < RUN; ++i) {
             const int y = top + i;
             if (x >= width || y >= height) continue;
-            const long long pixel = (long long)y * width + x;
+            const unsigned pixel = y * width + x;
             const float2 pair = pairs[i];
             const float error = pair.x - pair.y, sign = (error > 0.f) - (error < 0.f);
             float grad = 0.f;

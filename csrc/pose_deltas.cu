@@ -1,5 +1,6 @@
 // Refined camera poses, and the Adam step on their deltas. splatlab/ops/pose_deltas.py has the
 // references that define both.
+#include "fast_math.cuh"
 #include "staged.cuh"
 
 #ifndef CAPACITY
@@ -120,28 +121,37 @@ extern "C" __global__ void update_deltas(const float* __restrict__ bases,  // [P
                                          float weight_decay, float rate1, float rate2, float eps,
                                          float gradient_limit) {
   long long photo = blockIdx.x * blockDim.x + threadIdx.x;
-  if (photo >= photos || *skip != 0) return;
+  if (photo >= photos) return;
+  // The step ends with this kernel, so it waits for memory once and not in turns.
+  const bool skips = *skip != 0;
   const float lr = staged_lr.get();
+  const int step = steps[photo] + 1;
+  float base[12], delta[6], avg[6], avg_sq[6], direction[6][6];
+  for (int i = 0; i < 12; ++i) base[i] = bases[16 * photo + i];
+  for (int i = 0; i < 6; ++i) {
+    const long long at = 6 * photo + i;
+    delta[i] = deltas[at], avg[i] = moment1[at], avg_sq[i] = moment2[at];
+    for (int j = 0; j < 6; ++j) direction[i][j] = directions ? directions[6 * at + j] : float(i == j);
+  }
   float grad[6] = {};
   for (int view = 0; view < batch.size; ++view)
-    if (batch.photo(view) == photo)
-      add_gradient(bases + 16 * photo, deltas + 6 * photo, grad_world_to_cam + 16 * view,
-                   grad_centers + 3 * view, gradient_limit, grad);
+    add_gradient(base, delta, grad_world_to_cam + 16 * view, grad_centers + 3 * view,
+                 batch.photo(view) == photo ? gradient_limit : 0, grad);
 
-  int step = ++steps[photo];
   float filled1 = -expm1f(step * log1pf(-rate1)), filled2 = -expm1f(step * log1pf(-rate2));
-  const auto direction = [&](int row, int column) {
-    return directions ? directions[36 * photo + 6 * row + column] : float(row == column);
-  };
   float move[6] = {};
   for (int i = 0; i < 6; ++i) {
-    long long at = 6 * photo + i;
     float g = 0;
-    for (int j = 0; j < 6; ++j) g += direction(j, i) * (grad[j] + weight_decay * deltas[6 * photo + j]);
-    moment1[at] += rate1 * (g - moment1[at]);
-    moment2[at] += rate2 * (g * g - moment2[at]);
-    float along = lr * moment1[at] / filled1 / (sqrtf(moment2[at] / filled2) + eps);
-    for (int j = 0; j < 6; ++j) move[j] += direction(j, i) * along;
+    for (int j = 0; j < 6; ++j) g += direction[j][i] * (grad[j] + weight_decay * delta[j]);
+    avg[i] += rate1 * (g - avg[i]);
+    avg_sq[i] += rate2 * (g * g - avg_sq[i]);
+    float along = lr / filled1 * avg[i] * fast_reciprocal(fast_sqrt(avg_sq[i] * (1 / filled2)) + eps);
+    for (int j = 0; j < 6; ++j) move[j] += direction[j][i] * along;
   }
-  for (int i = 0; i < 6; ++i) deltas[6 * photo + i] -= move[i];
+  if (skips) return;
+  steps[photo] = step;
+  for (int i = 0; i < 6; ++i) {
+    const long long at = 6 * photo + i;
+    deltas[at] = delta[i] - move[i], moment1[at] = avg[i], moment2[at] = avg_sq[i];
+  }
 }

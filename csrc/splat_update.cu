@@ -14,6 +14,7 @@
 #endif
 
 constexpr int MAX_SKIPPED = 31;  // as in splats/lazy_adam.py
+constexpr int POSE_COPIES = 16;
 
 struct View {
     Lens lens;
@@ -82,7 +83,7 @@ __device__ __forceinline__ void add_over_warp(const float (&values)[N], float* t
 }
 
 // masks, ends: [views, words], as in `Seen`. splats, grads: [views, capacity, 12], and `weighed`
-// likewise. Each of the `pose_copies` rows of d_poses gathers a share of [views, 4, 4] and then of the
+// likewise. Each of the POSE_COPIES rows of d_poses gathers a share of [views, 4, 4] and then of the
 // positions' [views, 3], since atomics on one address take turns. weighed, noise and
 // d_poses may be null, and so may any tensor of `extra`.
 // `exp_avg_scale` is for COMPACT, and `skipped_steps` and `all_waits` for LAZY: without the latter,
@@ -94,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     Adam given_adam, const Adam* staged_adam, int views, const View* view_table, const float* poses,
     const float* eyes, const int* masks, const int* ends, int capacity, const float4* splats,
     const float4* grads, const float2* weighed, int degree, bool antialiased, bool absgrad,
-    const float* noise, const float* skip, int pose_copies, float* d_poses, float* penalty_total) {
+    const float* noise, const float* skip, float* d_poses, float* penalty_total) {
     __shared__ RestAdam::Shared shared;
     const long long row = (long long)blockIdx.x * ROWS + threadIdx.x, words = (count + 31) / 32;
     if (row / 32 >= words) return;
@@ -120,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     const bool steps = exists && !(waits && (VISIBLE_ONLY || FROZEN || all_waits));
     if ((FROZEN || all_waits) && !__any_sync(ALL_LANES, steps)) return;
 
-    if (d_poses) d_poses += blockIdx.x % pose_copies * 32 * views;
+    if (d_poses) d_poses += blockIdx.x % POSE_COPIES * 32 * views;
     Base p = {}, grad = {};
     if (exists) load_base(params, row, p);
     if (steps && !FROZEN) prefetch(exp_avg, row), prefetch(exp_avg_sq, row);
@@ -196,4 +197,13 @@ extern "C" __global__ void __launch_bounds__(ROWS, 8) splat_update(
     }
     if (noise) add_noise(noise + 3 * row, p);
     if (steps || noise) store_base(params, row, p);
+}
+
+// A block for each view. It adds the other rows of d_poses to the first.
+extern "C" __global__ void __launch_bounds__(32) sum_pose_copies(float* d_poses) {
+    d_poses += 32 * blockIdx.x + threadIdx.x;
+    float sum = 0.f;
+#pragma unroll
+    for (int copy = 0; copy < POSE_COPIES; ++copy) sum += d_poses[32 * gridDim.x * copy];
+    *d_poses = sum;
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include <cuda_fp16.h>
 
+#include "fast_math.cuh"
+
 // A lane's share of an 8 × 8 matrix: two neighbours in one row, from (`tile_row`, `tile_column`) on.
 using Tile = unsigned;
 
@@ -12,6 +14,14 @@ __device__ __forceinline__ Tile tile_of(__half2 halves) { return reinterpret_cas
 __device__ __forceinline__ __half2 halves_of(Tile tile) { return reinterpret_cast<const __half2&>(tile); }
 __device__ __forceinline__ Tile packed(float2 pair) { return tile_of(__float22half2_rn(pair)); }
 __device__ __forceinline__ float2 unpacked(Tile tile) { return __half22float2(halves_of(tile)); }
+
+// The power of two at or below the largest value of each LANES lanes: a unit that suits float16.
+template <int LANES>
+__device__ __forceinline__ float magnitude(float value) {
+#pragma unroll
+    for (int offset = LANES / 2; offset > 0; offset /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, offset));
+    return __uint_as_float(__float_as_uint(fminf(fmaxf(value, 1e-30f), 1e30f)) & 0x7f800000u);
+}
 
 #ifdef __CUDA_ARCH__  // the tests' emulator has its own
 // Adds `upper` · `right`ᵀ to `sums[0]`, and `lower` · `right`ᵀ to `sums[1]`.

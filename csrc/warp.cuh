@@ -11,6 +11,15 @@ __device__ __forceinline__ void atomic_add(float2* target, float2 value) {
 #endif
 }
 
+__device__ __forceinline__ void atomic_add(float4* target, float4 value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)), "f"(value.x),
+                 "f"(value.y), "f"(value.z), "f"(value.w));
+#else
+    atomic_add((float2*)target, {value.x, value.y}), atomic_add((float2*)target + 1, {value.z, value.w});
+#endif
+}
+
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
     for (int offset = 16; offset > 0; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);

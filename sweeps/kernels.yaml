@@ -3,4 +3,4 @@ hydra:
   sweeper:
     params:
       seed: 0,1
-      +fusion: none,loss,binning,step,raster,morton,compact,lazy,queued,graph,photos,tensor_cores
+      +fusion: none,loss,binning,step,raster,morton,compact,lazy,queued,graph,photos,tensor_cores,skip_hidden

@@ -5,6 +5,7 @@ kernels:
   preset: stock
   launch: eager
   tensor_cores: false
+  skip_hidden: false
   morton_order: false
 
 model:

@@ -18,6 +18,7 @@ kernels:
   prefer_cuda_raster: true
   launch: graph
   tensor_cores: null
+  skip_hidden: null
 
 model:
   compact: null

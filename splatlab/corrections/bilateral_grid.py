@@ -2,9 +2,10 @@
 
 import math
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ class GridCorrection(Recordable):
         device: torch.device | str,
         dtype: torch.dtype,
         use_cuda: bool,
+        tensor_cores: bool = False,
     ) -> None:
         self.config = config
         grids = reference.identity_grids(num_photos, config.levels, config.height, config.width)
@@ -65,12 +67,14 @@ class GridCorrection(Recordable):
             steps=grids.new_zeros(num_photos, 12),
             drift=torch.zeros_like(grids[0]),
         )
-        self._slice = _slice_cuda if use_cuda else _slice_torch
+        self._slice: Callable[..., tuple[Tensor, Pullback]] = (
+            partial(_slice_cuda, tensor_cores=tensor_cores) if use_cuda else _slice_torch
+        )
         self._adam_step = cuda.adam_step if use_cuda else reference.adam_step
         self._photo_ids: Sequence[int] = ()
         # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
         self._gradients: dict[int, Tensor] = {}
-        self._stacks: tuple[Tensor, ...] = ()  # of a recorded step: its grids, and their gradients
+        self._stacked: Tensor | None = None  # those of a step that updates only its own grids
         if not use_cuda:
             self.eager_setting = "kernels.bilagrid=torch"
         elif config.update is GridUpdate.all:
@@ -90,14 +94,10 @@ class GridCorrection(Recordable):
         self._photo_ids = tuple(photo_ids)
         if self.config.update is GridUpdate.all:
             self._gradients = {0: torch.zeros_like(grids)}
-        elif self.staged is not None:
-            gathered = grids.index_select(0, self.staged[2 * len(photo_ids) + 1 :])
-            self._stacks = gathered, torch.zeros_like(gathered)
-            distinct = sorted(set(photo_ids))
-            self._gradients = dict(zip(distinct, self._stacks[1].split(1), strict=True))
         else:
-            shape = (1, *grids.shape[1:])
-            self._gradients = {photo: grids.new_zeros(shape) for photo in sorted(set(photo_ids))}
+            distinct = sorted(set(photo_ids))
+            self._stacked = grids.new_zeros(len(distinct), *grids.shape[1:])
+            self._gradients = dict(zip(distinct, self._stacked.split(1), strict=True))
 
     def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
         box, (width, height) = crop.box, crop.photo_size
@@ -106,9 +106,9 @@ class GridCorrection(Recordable):
             raise SplatlabError(
                 f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
             )
-        if self.staged is not None:
-            place = self.staged[2 * slot : 2 * slot + 2].view(torch.int64)
-            return _slice_cuda(self._stacks[0], self._stacks[1], rgb, crop.window, place)
+        if self.staged is not None and self._stacked is not None:
+            indices = self.staged[4 * slot : 4 * slot + 4].view(torch.int64).split(1)
+            return self._slice(self.grids, self._stacked, rgb, crop.window, *indices)
         photo = self._photo_ids[slot]
         grid = self.grids[photo : photo + 1]
         return self._slice(grid, self._own_gradient(photo), rgb, crop.window)
@@ -138,16 +138,16 @@ class GridCorrection(Recordable):
             if self.staged is None:
                 self._adam_step(self._state, first, gradient, rates, end.skip, total)
             else:
-                lr, *photos = self.staged[2 * len(self._photo_ids) :]
+                lr, *photos = self.staged[4 * len(self._photo_ids) :]
                 cuda.adam_step(self._state, photos[index], gradient, rates, end.skip, total, lr)
-        self._photo_ids, self._gradients, self._stacks = (), {}, ()
+        self._photo_ids, self._gradients, self._stacked = (), {}, None
 
     def step_parameters(self, photo_ids: Sequence[int], end: StepEnd) -> tuple[bytes, Hashable]:
-        """Each view's place among the step's grids, the learning rate, and the ids of those."""
+        """Each view's grid and its place among the step's, the learning rate, and the step's."""
         distinct = sorted(set(photo_ids))
-        places = [distinct.index(photo) for photo in photo_ids]
+        indices = [index for photo in photo_ids for index in (photo, distinct.index(photo))]
         lr = self._rates(end, len(distinct)).lr
-        return struct.pack(f"{len(places)}qf{len(distinct)}i", *places, lr, *distinct), None
+        return struct.pack(f"{len(indices)}qf{len(distinct)}i", *indices, lr, *distinct), None
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._state._asdict()
@@ -177,14 +177,23 @@ class GridCorrection(Recordable):
 
 
 def _slice_cuda(
-    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window, index: Tensor | None = None
+    grid: Tensor,
+    d_grid: Tensor,
+    rgb: Tensor,
+    window: Window,
+    index: Tensor | None = None,
+    d_index: Tensor | None = None,
+    *,
+    tensor_cores: bool,
 ) -> tuple[Tensor, Pullback]:
     inputs = (grid, rgb.contiguous()[None], index, None, None, window)
 
     def pullback(d_corrected: Tensor) -> Tensor:
         if d_corrected.shape != rgb.shape:
             raise SplatlabError(f"A gradient {d_corrected.shape} does not fit colours {rgb.shape}.")
-        return cuda.slice_backward(*inputs, d_corrected.contiguous(), d_grid)[0]
+        gradients = (d_corrected.contiguous()[None], d_grid, None, d_index)
+        is_ours = d_index is not None  # a recorded step has no user's loss, which might keep it
+        return cuda.slice_backward(*inputs, *gradients, tensor_cores, is_ours)[0]
 
     return cuda.slice_forward(*inputs)[0], pullback
 

@@ -13,11 +13,20 @@ from splatlab.geometry.camera import Box
 class SharedGrids(GridCorrection):
     """A grid for each photo as it was taken. Each of its views slices its own part."""
 
-    def __init__(self, scene: Scene, config: GridConfig, like: Tensor, use_cuda: bool) -> None:
+    def __init__(
+        self,
+        scene: Scene,
+        config: GridConfig,
+        like: Tensor,
+        use_cuda: bool,
+        tensor_cores: bool = False,
+    ) -> None:
         self._shots = scene.train_shots
         self._cuts = [scene.photos[index].cut for index in scene.train_ids]
         self._views: Sequence[int] = ()
-        super().__init__(self._shots[-1] + 1, config, like.device, like.dtype, use_cuda)
+        super().__init__(
+            self._shots[-1] + 1, config, like.device, like.dtype, use_cuda, tensor_cores
+        )
 
     def begin(self, photo_ids: Sequence[int]) -> None:
         self._views = photo_ids

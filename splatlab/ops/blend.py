@@ -17,8 +17,11 @@ from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 BIN = 4
 
 
-def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
-    """Render the pixels in `box` from screen splats `[M, 12]`."""
+def blend(splats: Tensor, box: Box, channels: Channels, skip_hidden: bool = False) -> Blend:
+    """Render the pixels in `box` from screen splats `[M, 12]`.
+
+    With `skip_hidden`, the pullback adds nothing for a splat in the pixels where it is hidden.
+    """
     columns, rows = -(-box.width // BIN), -(-box.height // BIN)
     ids, bins = _overlaps(splats, box, columns, rows)
     sizes = torch.bincount(bins, minlength=columns * rows)
@@ -37,6 +40,7 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
     clear = 1 - alpha
     remaining = _sums_since(clear.log(), ends - sizes, bins).clamp_(min=-20).exp_()
     odds = alpha.div_(clear).mul_(remaining > screen.MIN_TRANSMITTANCE)
+    shows = remaining > screen.HIDDEN_TRANSMITTANCE * clear if skip_hidden else None
     weights = remaining.mul_(odds)
 
     blended = screen.RGB_DEPTH if channels.depth else screen.RGB
@@ -54,9 +58,12 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
         planes = padded.view(rows, BIN, columns, BIN, -1).permute(4, 1, 3, 0, 2)
         return (plane.gather(1, bins).mul_(weights) for plane in planes.flatten(3).flatten(1, 2))
 
+    def shown(terms: Tensor) -> Tensor:
+        return terms if shows is None else terms * shows
+
     def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
         if weighing is not None:
-            sums = [share.sum(0) for share in weighted(weighing.maps)]
+            sums = [shown(share).sum(0) for share in weighted(weighing.maps)]
             weighing.add(ids, torch.stack(sums, 1))
         d_layers = [grad.alpha[..., None], grad.rgb]
         if channels.depth:
@@ -65,11 +72,11 @@ def blend(splats: Tensor, box: Box, channels: Channels) -> Blend:
 
         d_pairs, gains = torch.zeros_like(pairs), next(shares)
         for d_value, value, share in zip(d_pairs[blended], values, shares, strict=True):
-            torch.sum(share, 0, out=d_value)
+            torch.sum(shown(share), 0, out=d_value)
             gains.addcmul_(share, value)
         minus_behind = _sums_since(gains, ends, bins)
         d_power = gains.addcmul_(minus_behind, odds).mul_(raw_alpha <= screen.MAX_ALPHA)
-        d_power = d_power.unflatten(0, (BIN, BIN))
+        d_power = shown(d_power).unflatten(0, (BIN, BIN))
 
         by_dx, by_row = d_power.sum(0) * dx[0], d_power.sum(1)
         by_dy = by_row * dy[:, 0]

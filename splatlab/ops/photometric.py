@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from splatlab.errors import require
 from splatlab.geometry.camera import Box
 from splatlab.ops import staged
 from splatlab.ops.kernel import Kernel
@@ -17,6 +18,7 @@ from splatlab.ops.ssim import RADIUS, ssim_map, whole_windows
 Color = tuple[float, float, float]
 
 _BLOCK_SIDE, _THREADS = 32, 256
+_MOST_PIXELS = 2**32 // 9  # that the kernels can index
 _COLOR = Struct("3f")
 _WINDOWS = Kernel("photometric.cu", "photometric_windows")
 _PIXELS = Kernel("photometric.cu", "photometric_pixels")
@@ -69,6 +71,7 @@ def differentiate(
     colours_fit = rgb.shape == photo.rgb.shape == (height, width, 3)
     if not colours_fit or any(plane.shape != alpha.shape for plane in planes):
         raise ValueError(f"the photo's layers must be {width}×{height}, as the rendering is")
+    require(width * height <= _MOST_PIXELS, "A tile has too many pixels: raise data.grid.")
     blocks = (-(-width // _BLOCK_SIDE), -(-height // _BLOCK_SIDE))
     slopes = rgb.new_empty(3, 3, height, width)
     d_rgb, d_alpha = torch.empty_like(rgb), torch.empty_like(alpha)

@@ -28,6 +28,9 @@ MIN_ALPHA = 1 / 255
 MAX_ALPHA = 0.999
 MIN_TRANSMITTANCE = 1e-4
 
+# Splats that get no more light than this are hidden: together they add at most a level in 255.
+HIDDEN_TRANSMITTANCE = 1 / 255
+
 
 class Rendering(NamedTuple):
     """Blended splats with no background behind them, or the gradient of a loss on them."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 
 from splatlab.errors import NOT_NEGATIVE, require, require_within
+from splatlab.ops.blend_cuda import Backward
 from splatlab.ops.view_directions import PoseGradient
 from splatlab.settings import NERF, OPTION, SPLATS
 
@@ -49,7 +50,12 @@ class Kernels:
     launch: Launch = Launch.eager  # as asked for; the step may not allow it
     concurrent_megapixels: float = 0.0
     tensor_cores: bool = False
+    skip_hidden: bool = False
     morton_order: bool = False
+
+    @property
+    def backward(self) -> Backward:
+        return Backward(self.tensor_cores, self.skip_hidden)
 
     def in_use(self, bilagrid: bool, pose_opt: bool, response: bool = False) -> dict[str, str]:
         """The variants that a run with these corrections really calls."""
@@ -57,8 +63,8 @@ class Kernels:
         unused |= {"response": not response, "launch": True}
         parts = {name: value for name, value in vars(self).items() if isinstance(value, Enum)}
         used = {name: value.name for name, value in parts.items() if not unused.get(name)}
-        if self.tensor_cores:
-            used["raster_backward"] = "tensor_cores"
+        if savings := [name for name in Backward._fields if getattr(self, name)]:
+            used["raster_backward"] = "+".join(savings)
         if pose_opt and self.step is Step.fused:
             used["pose"] = "fused"
         return used
@@ -98,6 +104,8 @@ class KernelConfig:
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
     # Our blending's backward pass sums float16 terms on tensor cores. None: where ours blends.
     tensor_cores: bool | None = field(default=False, metadata=SPLATS)
+    # That pass leaves out splats where they are hidden. None: where ours blends.
+    skip_hidden: bool | None = field(default=False, metadata=SPLATS)
     # On one GPU, strategy=guided makes neighbours in space neighbours in memory.
     morton_order: bool = field(default=True, metadata=SPLATS)
     # A run whose step allows nothing else is eager, and says why.
@@ -113,10 +121,11 @@ class KernelConfig:
         ours = on_gpu and self.preset is not Preset.stock
         op = Op.cuda if ours else Op.torch
         binning, raster = self._rasterizer(on_gpu, ours)
-        require(
-            raster is Raster.cuda or not self.tensor_cores,
-            f"kernels.tensor_cores needs kernels.raster=cuda, and this run has {raster.name}.",
-        )
+        for name in Backward._fields:
+            require(
+                raster is Raster.cuda or not getattr(self, name),
+                f"kernels.{name} needs kernels.raster=cuda, and this run has {raster.name}.",
+            )
         return Kernels(
             step=self._step(ours, packed),
             loss=self.loss or op,
@@ -129,6 +138,7 @@ class KernelConfig:
             launch=self.launch,
             concurrent_megapixels=self.concurrent_megapixels,
             tensor_cores=raster is Raster.cuda and self.tensor_cores is not False,
+            skip_hidden=raster is Raster.cuda and self.skip_hidden is not False,
             morton_order=on_gpu and self.morton_order,
         )
 
@@ -153,7 +163,7 @@ class KernelConfig:
             if isinstance(value, Enum) and value.name in ("fused", "cuda", "gsplat"):
                 key = "kernels" if part.name == "preset" else f"kernels.{part.name}"
                 return f"{key}={value.name}"
-        return "kernels.tensor_cores=true" if self.tensor_cores else None
+        return next((f"kernels.{n}=true" for n in Backward._fields if getattr(self, n)), None)
 
     def _check_device(self, on_gpu: bool) -> None:
         setting = self.gpu_only_setting()

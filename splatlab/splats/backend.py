@@ -67,10 +67,9 @@ class Update:
     skip: Tensor  # float32 scalar on the device; 1 leaves the state as it is
     regularizers: Tensor  # [1], to which their value is added
     means_per_size: float = 0.0  # adds this much of a splat's mean scale to its position's rate
-
-    @property
-    def acts_on_unseen(self) -> bool:
-        return bool(self.opacity_regularizer or self.scale_regularizer) or self.noise is not None
+    # Whether a lazy state's unseen splats wait as a whole. If anything acts on them, only their
+    # higher SH can.
+    waits_whole: bool = False
 
 
 def mean_scales(gaussians: Gaussians) -> Tensor:
@@ -83,11 +82,6 @@ class Lag(NamedTuple):
 
     state: SplatState
     update: Update
-
-
-def waits_whole(state: SplatState, update: Update, losses: Sequence[ParameterLoss]) -> bool:
-    """Where anything acts on unseen splats, a lazy state can put off only their higher SH."""
-    return state.lazy and not (update.acts_on_unseen or losses)
 
 
 class Projection(Protocol):

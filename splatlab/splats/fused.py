@@ -20,7 +20,6 @@ from splatlab.splats.backend import (
     ParameterLoss,
     Update,
     parameter_gradients,
-    waits_whole,
 )
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.state import SplatState
@@ -197,7 +196,7 @@ class FusedProjection:
             _fields(state.exp_avg_sq),
             state.exp_avg_scale,
             state.skipped_steps,
-            waits_whole(state, update, self._backend.parameter_losses),
+            update.waits_whole,
             _NO_STATISTICS if update.stat_scales is None else _statistics(state),
             _fields(extra),
         )
@@ -241,7 +240,8 @@ class FusedProjection:
         else:
             table = _staged_view(self._parameters, 0)
         d_poses = params.means.new_zeros(_POSE_COPIES, 32 * views) if self._pose_gradient else None
-        _kernel("splat_update.cu", "splat_update", **_storage(params), **defines)(
+        defines |= _storage(params)
+        _kernel("splat_update.cu", "splat_update", **defines)(
             -(-params.rows // _ROWS),
             _ROWS,
             _params(params, device),
@@ -259,13 +259,13 @@ class FusedProjection:
             update.absgrad,
             update.noise,
             update.skip,
-            _POSE_COPIES,
             d_poses,
             update.regularizers,
         )
         if d_poses is None:
             return None
-        matrices, centers, _ = d_poses.sum(0).split_with_sizes((16 * views, 3 * views, 13 * views))
+        _kernel("splat_update.cu", "sum_pose_copies", **defines)(views, 32, d_poses)
+        matrices, centers, _ = d_poses[0].split_with_sizes((16 * views, 3 * views, 13 * views))
         return Poses(matrices.view(views, 4, 4), centers.view(views, 3))
 
 

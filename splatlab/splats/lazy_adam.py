@@ -28,14 +28,13 @@ def step_in_torch(
     grads: Gaussians,
     seen: Tensor,  # [N]: false where the gradient is zero, so that a lazy state may wait
     bases: int,  # the first so many of the higher SH have a gradient
-    all_waits: bool,  # or only the higher SH
     update: Update,
 ) -> None:
     generator = torch.Generator(seen.device).manual_seed(update.number)
     on_time = owed = torch.zeros_like(seen, dtype=torch.int64)  # -1 where a splat waits
     if state.skipped_steps is not None:
         waits = ~seen & (state.skipped_steps < MAX_SKIPPED)
-        if all_waits:
+        if update.waits_whole:
             for param, moved in zip(state.params, caught_up(state, update), strict=True):
                 param[~waits] = moved[~waits]
         owed = state.skipped_steps.long().masked_fill_(waits, -1)
@@ -44,7 +43,7 @@ def step_in_torch(
     rates = _rates(state, update)
     *base, of_sh = zip(state.params, state.exp_avg, state.exp_avg_sq, grads, rates, strict=True)
     for *stored, grad, rate in base:
-        lag = owed if all_waits else on_time
+        lag = owed if update.waits_whole else on_time
         due = lag >= 0
         values = [tensor[due].to(grad.dtype) for tensor in stored]
         _step(values, grad[due], grad[due].square(), rate[due], lag[due], update)

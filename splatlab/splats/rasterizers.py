@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splatlab.geometry.camera import Box
 from splatlab.ops import binning, blend, blend_cuda, screen
+from splatlab.ops.blend_cuda import Backward
 from splatlab.ops.screen import Blend, Channels, Rendering, Weighing
 from splatlab.ops.staged import Capacity
 from splatlab.ops.tile_sorter import TileSorter
@@ -17,6 +18,8 @@ from splatlab.splats import gsplat_ops
 # Takes one camera's screen splats [M, 12] and its tiles' boxes, and gives a call for each box.
 # What a tile needs is allocated by its call, and freed with the `Blend`.
 Rasterizer = Callable[[Tensor, Sequence[Box], Channels], Sequence[Callable[[], Blend]]]
+
+_EXACT = Backward()
 
 
 def torch_rasterizer(
@@ -78,13 +81,13 @@ def binned_gsplat_rasterizer(
 
 
 def cuda_rasterizer(
-    splats: Tensor, boxes: Sequence[Box], channels: Channels, tensor_cores: bool = False
+    splats: Tensor, boxes: Sequence[Box], channels: Channels, backward: Backward = _EXACT
 ) -> list[Callable[[], Blend]]:
     """Our binning and our blending."""
-    sorter = TileSorter(splats, boxes)
+    sorter = TileSorter(splats, [blend_cuda.binned_box(box) for box in boxes])
 
     def render(index: int) -> Blend:
-        blended = blend_cuda.blend(splats, sorter.take(index), channels, tensor_cores)
+        blended = blend_cuda.blend(splats, boxes[index], sorter.take(index), channels, backward)
 
         def pullback(grad: Rendering, into: Tensor, weighing: Weighing | None = None) -> None:
             with sorter.sorting_after(index):
@@ -100,15 +103,17 @@ def bounded_rasterizer(
     splats: Tensor,
     boxes: Sequence[Box],
     channels: Channels,
-    tensor_cores: bool = False,
+    backward: Backward = _EXACT,
     length: Tensor | None = None,  # as in `binning.count_within`
 ) -> list[Callable[[], Blend]]:
     """`cuda_rasterizer` with no wait for the GPU. Its calls may be made on different streams."""
+    binned = [blend_cuda.binned_box(box) for box in boxes]
+    tiles = binning.count_within(splats, binned, capacity, length)
 
-    def render(tile: binning.CountedTile) -> Blend:
-        return blend_cuda.blend(splats, binning.sort(splats, tile), channels, tensor_cores)
+    def render(box: Box, tile: binning.CountedTile) -> Blend:
+        return blend_cuda.blend(splats, box, binning.sort(splats, tile), channels, backward)
 
-    return [partial(render, tile) for tile in binning.count_within(splats, boxes, capacity, length)]
+    return [partial(render, box, tile) for box, tile in zip(boxes, tiles, strict=True)]
 
 
 RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
@@ -120,8 +125,8 @@ RASTERIZERS: dict[tuple[Raster, Raster], Rasterizer] = {
 
 
 def rasterizer_for(kernels: Kernels) -> Rasterizer:
-    if kernels.tensor_cores:
-        return partial(cuda_rasterizer, tensor_cores=True)
+    if kernels.raster is Raster.cuda:
+        return partial(cuda_rasterizer, backward=kernels.backward)
     return RASTERIZERS[kernels.binning, kernels.raster]
 
 

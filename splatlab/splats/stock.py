@@ -23,7 +23,6 @@ from splatlab.splats.backend import (
     Update,
     mean_scales,
     parameter_gradients,
-    waits_whole,
 )
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.lazy_adam import caught_up, step_in_torch
@@ -153,8 +152,7 @@ class StockProjection:
             in_view = splats[:, screen.RADII.start] > 0
             seen[in_view if ids is None else ids[in_view]] = True
         bases = grads.sh_rest.shape[1] if self._loss_reads_sh else self._bases
-        all_waits = waits_whole(state, update, self._parameter_losses)
-        step_in_torch(state, grads, seen, bases, all_waits, update)
+        step_in_torch(state, grads, seen, bases, update)
 
     def _differentiate(self, update: Update) -> tuple[Gaussians, Poses | None]:
         leaves, with_poses = self._leaves, self._poses.centers.requires_grad

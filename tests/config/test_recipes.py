@@ -8,7 +8,8 @@ from splatlab.ops.variants import Launch
 from splatlab.splats.strategies.guided import GuidedStrategy
 from tests.run.runs import composed
 
-ALL = {"compact", "lazy", "photos", "tensor_cores"}
+BACKWARD = {"tensor_cores", "skip_hidden"}
+ALL = {"compact", "lazy", "photos"} | BACKWARD
 
 
 class Own(GuidedStrategy):
@@ -22,7 +23,7 @@ def turned_on(config, on_gpu=True):
         "compact": config.model.compact,
         "lazy": config.model.lazy,
         "photos": config.data.photos_on_gpu,
-        "tensor_cores": kernels.tensor_cores,
+        **kernels.backward._asdict(),
     }
     return {name for name, is_on in options.items() if is_on}
 
@@ -54,15 +55,15 @@ def test_no_key_of_a_recipe_overrules_one_that_the_user_set(tmp_path, recipe):
         ("recipe=quality", ALL),
         ("recipe=classic", set()),
         ("kernels=stock", set()),
-        ("kernels.step=stock", {"tensor_cores"}),
-        ("kernels.pose=indexed", {"tensor_cores"}),
-        ("model.packed=false", {"tensor_cores"}),
-        ("kernels.raster=gsplat", ALL - {"tensor_cores"}),
+        ("kernels.step=stock", BACKWARD),
+        ("kernels.pose=indexed", BACKWARD),
+        ("model.packed=false", BACKWARD),
+        ("kernels.raster=gsplat", ALL - BACKWARD),
         ("model.visible_only=true", ALL - {"lazy"}),
         ("model.half_sh_moments=true", ALL - {"compact"}),
         ("trainer.devices=2", ALL - {"photos"}),
-        ("model.compact=false kernels.tensor_cores=false", {"lazy", "photos"}),
-        (f"strategy._target_={__name__}.Own", {"photos", "tensor_cores"}),
+        ("model.compact=false kernels.tensor_cores=false", {"lazy", "photos", "skip_hidden"}),
+        (f"strategy._target_={__name__}.Own", {"photos"} | BACKWARD),
         (f"strategy._target_={__name__}.Own model.compact=true", ALL - {"lazy"}),
     ],
 )
@@ -76,7 +77,8 @@ def test_a_cpu_trains_with_plain_adam():
 
 
 def test_each_later_fusion_adds_one_option_under_the_default_recipe():
-    names = ["raster", "morton", "compact", "lazy", "queued", "graph", "photos", "tensor_cores"]
+    names = ["raster", "morton", "compact", "lazy", "queued", "graph", "photos"]
+    names += ["tensor_cores", "skip_hidden"]
     configs = [composed(["data.path=scene", f"+fusion={name}"]) for name in names]
     rows = [turned_on(config) | {config.kernels.launch.name} for config in configs]
     for row, config in zip(rows, configs, strict=True):

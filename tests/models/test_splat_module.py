@@ -168,7 +168,8 @@ def test_the_default_steps_kernels_are_those_that_compile_ahead(monkeypatch, opt
         module.evaluate(module.data.whole_view(0)).scores  # noqa: B018
     kernels = module.model.kernels
     expected = expected_kernels(settled(config, kernels), kernels)
-    assert launched == {(kernel.file, *sorted(kernel.defines.items())) for kernel in expected}
+    small = (kernel for kernel in expected if kernel.defines.get("PIXELS") != 4)  # for small tiles
+    assert launched == {(kernel.file, *sorted(kernel.defines.items())) for kernel in small}
 
 
 @pytest.mark.gpu

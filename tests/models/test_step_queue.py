@@ -119,18 +119,18 @@ def test_recordings_of_several_shapes_follow_each_photos_alpha_and_mask(device, 
 
 
 @pytest.mark.parametrize("launch", ["eager", "graph"])
-def test_the_backward_pass_uses_tensor_cores_by_default(device, monkeypatch, launch):
-    module, tensor_cores = build(device, f"kernels.launch={launch}"), []
+def test_the_backward_pass_saves_work_by_default(device, monkeypatch, launch):
+    module, saves = build(device, f"kernels.launch={launch}"), []
     call = Kernel.__call__
 
     def noted(kernel, *arguments, **options):
         if kernel.name == "blend_backward":
-            tensor_cores.append(kernel.defines.get("TENSOR_CORES"))
+            saves.append(kernel.defines["TENSOR_CORES"] and kernel.defines["SKIP_HIDDEN"])
         call(kernel, *arguments, **options)
 
     monkeypatch.setattr(Kernel, "__call__", noted)
     assert take_steps(module, 2).isfinite().all()
-    assert set(tensor_cores) == {1} and module.summary()["launch"]["mode"] == launch
+    assert set(saves) == {True} and module.summary()["launch"]["mode"] == launch
 
 
 def test_void_steps_are_redone_in_order_before_the_strategy_acts(device, monkeypatch):
@@ -282,7 +282,7 @@ def test_running_out_of_memory_frees_the_photos_and_then_the_queue(device, monke
     assert not summary["photos_on_gpu"] and module.data.grid == 1
 
 
-def test_large_tiles_run_in_pairs_only_while_the_photos_have_room(device):
+def test_large_tiles_run_side_by_side_only_while_the_photos_have_room(device):
     def tiles_at_once():
         module._queue.release()
         take_steps(module, 1)
@@ -291,7 +291,7 @@ def test_large_tiles_run_in_pairs_only_while_the_photos_have_room(device):
 
     module = build(device, GRAPH, "data.grid=2", "kernels.concurrent_megapixels=1e-6")
     module.data.move_photos(device)
-    assert tiles_at_once() == 2
+    assert tiles_at_once() == 3
     module.data.evict_photos()
     assert tiles_at_once() == 1
 

@@ -38,7 +38,8 @@ def test_the_update_suits_the_gpu_with_the_least_shared_memory(macros, warps):
 
 @pytest.mark.parametrize("arch", LIMITS)
 def test_the_default_recipes_backward_pass_suits_every_gpu_too(arch):
-    cubin = compile_cubin("blend.cu", arch, ABSGRAD=1, WEIGHS=1, TENSOR_CORES=1)
+    macros = {"ABSGRAD": 1, "WEIGHS": 1, "TENSOR_CORES": 1, "SKIP_HIDDEN": 1}
+    cubin = compile_cubin("blend.cu", arch, PIXELS=4, **macros)  # the larger of the two
     usage = usage_of(cubin, "blend_backward")
     assert usage.resident_warps(LIMITS[arch]) >= 12, usage
 

@@ -18,6 +18,7 @@ from tests.splats.test_fused import CAMERAS, COUNT, step
 CPU = torch.device("cpu")
 FAST_SH = {"learning_rates": (*cases.RATES[:5], 0.25)}  # far above what float16 resolves
 NOTHING_ELSE = {"noise": None, "opacity_regularizer": 0.0, "scale_regularizer": 0.0}
+NOTHING_ELSE |= {"waits_whole": True}
 BOTH = {"compact": True, "lazy": True}
 
 
@@ -120,8 +121,8 @@ def test_lazy_steps_add_up_to_those_of_dense_adam():
             param.grad = torch.empty_like(param).normal_(generator=generator)
             param.grad[~seen] = 0
         adam.step()
-        update = cases.make_update(dense.means, number=number)
-        step_in_torch(state, dense.map(lambda param: param.grad), seen, 15, True, update)
+        update = cases.make_update(dense.means, number=number, waits_whole=True)
+        step_in_torch(state, dense.map(lambda param: param.grad), seen, 15, update)
         longest = max(longest, int(state.skipped_steps.max()))
     assert longest == MAX_SKIPPED
     for start, lazy, squares, param in zip(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from splatlab.ops import screen
-from splatlab.splats.backend import Lag, waits_whole
+from splatlab.splats.backend import Lag
 from splatlab.splats.fused import FusedBackend, Staging
 from splatlab.splats.state import SplatState
 from splatlab.splats.stock import StockBackend
@@ -24,7 +24,7 @@ def step(backend, state, cameras, degree, number=1, **changes):
     settings = {"stat_scales": scales, "noise": noise, "opacity_regularizer": 30.0}
     settings |= {"scale_regularizer": 50.0, "number": number, "means_per_size": 0.02} | changes
     update = cases.make_update(like, **settings)
-    lag = Lag(state, update) if waits_whole(state, update, backend.parameter_losses) else None
+    lag = Lag(state, update) if update.waits_whole else None
     poses = cases.poses_of(cameras, like)
     projection = backend.project(state.params, cameras, poses, degree, True, lag)
     seen = []

@@ -7,7 +7,8 @@ import torch
 
 from splatlab.data.tiles import grid_boxes
 from splatlab.geometry.camera import Box
-from splatlab.ops import binning, screen, tile_sorter
+from splatlab.ops import binning, blend, blend_cuda, screen, tile_sorter
+from splatlab.ops.blend_cuda import Backward
 from splatlab.ops.screen import Channels, Rendering, Weighing
 from splatlab.ops.staged import Capacity
 from splatlab.splats import rasterizers
@@ -15,9 +16,14 @@ from tests.splats import cases
 from tests.splats.cases import assert_near
 
 CAMERA = cases.random_camera(75, 53)
-TENSOR_CORES = partial(rasterizers.cuda_rasterizer, tensor_cores=True)
+TENSOR_CORES = partial(rasterizers.cuda_rasterizer, backward=Backward(tensor_cores=True))
 HALF_ROUNDING = 2**-11
 ALL_CHANNELS = [Channels(), Channels(depth=True, absgrad=True)]
+
+
+@pytest.fixture(params=[2**31, 0], ids=["single", "paired"])
+def patches(request, monkeypatch):
+    monkeypatch.setattr(blend_cuda, "_LEAST_PATCHES_TO_PAIR", request.param)
 
 
 def render_and_differentiate(rasterizer, splats, boxes, channels):
@@ -52,7 +58,7 @@ def check(rasterizer, device, channels, boxes, rounding=0.0):
 
 @pytest.mark.parametrize("channels", ALL_CHANNELS)
 @pytest.mark.parametrize("grid", [1, 5])
-def test_our_blending(kernel_device, channels, grid):
+def test_our_blending(kernel_device, patches, channels, grid):
     check(rasterizers.cuda_rasterizer, kernel_device, channels, grid_boxes(CAMERA, grid))
 
 
@@ -87,17 +93,19 @@ def check_weighing(rasterizer, device, used=2, rounding=0.0):
 
 
 @pytest.mark.parametrize("used", [1, 2])
-def test_our_weighing(kernel_device, used):
+def test_our_weighing(kernel_device, patches, used):
     check_weighing(rasterizers.cuda_rasterizer, kernel_device, used)
 
 
 @pytest.mark.parametrize(("channels", "used"), list(zip(ALL_CHANNELS, [1, 2], strict=True)))
-def test_the_backward_pass_on_tensor_cores(kernel_device, channels, used):
+def test_the_backward_pass_on_tensor_cores(kernel_device, patches, channels, used):
     check(TENSOR_CORES, kernel_device, channels, grid_boxes(CAMERA, 2), HALF_ROUNDING)
     check_weighing(TENSOR_CORES, kernel_device, used, HALF_ROUNDING)
 
 
-def test_float16_rounds_the_same_way_in_any_tile_and_at_any_scale_of_the_loss(kernel_device):
+def test_float16_rounds_the_same_way_in_any_tile_and_at_any_scale_of_the_loss(
+    kernel_device, patches
+):
     splats = cases.screen_splats(cases.random_gaussians(200, size=0.1), CAMERA).to(kernel_device)
     generator = torch.Generator().manual_seed(0)
     upstream = torch.randn(CAMERA.height, CAMERA.width, 4, generator=generator).to(splats)
@@ -112,6 +120,67 @@ def test_float16_rounds_the_same_way_in_any_tile_and_at_any_scale_of_the_loss(ke
     whole = gradient(1, 1.0)
     assert_near(gradient(3, 2.0**-40), whole, 5e-6)
     assert_near(gradient(1, 2.0**40), whole, 5e-6)
+
+
+def layered_splats():
+    """So many that most pixels finish, and some of them opaque."""
+    splats = cases.screen_splats(cases.random_gaussians(1500, size=0.12), CAMERA)
+    splats[::9, screen.OPACITY] = torch.linspace(0.96, 1, len(splats[::9]))
+    splats[:, screen.RADII] *= 3
+    return splats
+
+
+def reference_skipping_hidden(splats, boxes, channels):
+    return [partial(blend.blend, splats, box, channels, skip_hidden=True) for box in boxes]
+
+
+@pytest.mark.parametrize("tensor_cores", [False, True])
+@pytest.mark.parametrize("skip_hidden", [False, True])
+def test_pixels_that_finish(kernel_device, patches, skip_hidden, tensor_cores):
+    ours = partial(rasterizers.cuda_rasterizer, backward=Backward(tensor_cores, skip_hidden))
+    reference = reference_skipping_hidden if skip_hidden else rasterizers.torch_rasterizer
+    splats = layered_splats()
+    found, expected = weigh(ours, splats.to(kernel_device), 2), weigh(reference, splats.double(), 2)
+    for values, wanted in zip(found, expected, strict=True):
+        assert_near(values, wanted, 5e-4 + HALF_ROUNDING)
+    unseen = expected[0][:, 0] == 0
+    assert 100 < unseen.sum() < 1400
+    assert torch.equal(found[0][:, 0].cpu() == 0, unseen)
+    assert not found[1][unseen].any()
+
+
+def test_a_splat_is_hidden_once_no_more_than_a_level_of_light_reaches_it():
+    splats = torch.tensor([0.5, 0.5, 1, 0, 1, 0.8, 1, 1, 1, 0, 4, 4]).double().repeat(5, 1)
+    splats[:, screen.DEPTH] = torch.arange(1, 6)  # the fourth gets 1/125 of the light
+    colors, (exact, skipping) = [], splats.new_zeros(2, *splats.shape)
+    for into, skip_hidden in ((exact, False), (skipping, True)):
+        (rgb, alpha, _), pullback = blend.blend(splats, Box(0, 0, 1, 1), Channels(), skip_hidden)
+        pullback(Rendering(torch.ones_like(rgb), torch.ones_like(alpha)), into)
+        colors.append(rgb)
+    assert torch.equal(*colors)
+    assert torch.equal(skipping[:4], exact[:4])
+    assert exact[4].any() and not skipping[4].any()
+
+
+def test_a_patch_waits_for_its_splats_while_its_neighbour_has_many(kernel_device, patches):
+    splats = torch.tensor([4, 4, 2, 0, 2, 0.01, 0.2, 0.5, 0.9, 0, 2, 2]).repeat(500, 1)
+    splats[:, screen.DEPTH] = torch.arange(1, 501)
+    splats[::150, 0] = 12
+    arguments = [Box(0, 0, 16, 8)], Channels()
+    found = render_and_differentiate(TENSOR_CORES, splats.to(kernel_device), *arguments)
+    expected = render_and_differentiate(rasterizers.torch_rasterizer, splats.double(), *arguments)
+    assert_near(found[0][0], expected[0][0], 2e-5)
+    assert_near(found[1], expected[1], 2 * HALF_ROUNDING)
+
+
+def test_a_pixel_comes_out_the_same_in_any_tile(kernel_device, patches):
+    splats, images = layered_splats().to(kernel_device), []
+    for boxes in (grid_boxes(CAMERA, 1), grid_boxes(CAMERA, 3)):
+        images.append(splats.new_empty(CAMERA.height, CAMERA.width, 3))
+        renders = rasterizers.cuda_rasterizer(splats, boxes, Channels())
+        for box, render in zip(boxes, renders, strict=True):
+            images[-1][box.slices] = render().rendering.rgb
+    assert torch.equal(*images)
 
 
 @pytest.mark.gpu
@@ -210,10 +279,12 @@ def test_large_splats_are_listed_and_binned_with_the_small_ones(kernel_device):
 
 
 @pytest.mark.parametrize("tensor_cores", [False, True])
-def test_a_nan_gradient_stays_with_the_splats_near_its_pixel(kernel_device, tensor_cores):
+def test_a_nan_gradient_stays_with_the_splats_near_its_pixel(kernel_device, patches, tensor_cores):
     splats = torch.tensor([[x, 8, 1, 0, 1, 0.5, 1, 1, 1, 1, 4, 4] for x in (8.0, 40.0)])
     splats = splats.to(kernel_device)
-    (render,) = rasterizers.cuda_rasterizer(splats, [Box(0, 0, 48, 16)], Channels(), tensor_cores)
+    (render,) = rasterizers.cuda_rasterizer(
+        splats, [Box(0, 0, 48, 16)], Channels(), Backward(tensor_cores)
+    )
     (rgb, alpha, _), pullback = render()
     grads, d_alpha = torch.zeros_like(splats), torch.ones_like(alpha)
     d_alpha[8, 40] = torch.nan

@@ -37,6 +37,7 @@ def test_stock_only_settings_select_the_stock_step_or_are_refused(setting):
         {"bilagrid": Op.cuda},
         {"raster": Raster.gsplat},
         {"tensor_cores": True},
+        {"skip_hidden": True},
     ],
 )
 def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
@@ -44,11 +45,12 @@ def test_a_gpu_variant_on_the_cpu_is_an_error(setting):
         used(on_gpu=False, **setting)
 
 
-def test_the_backward_pass_on_tensor_cores_needs_our_blending():
-    assert used(raster=Raster.cuda, tensor_cores=None)["raster_backward"] == "tensor_cores"
+@pytest.mark.parametrize("saving", ["tensor_cores", "skip_hidden"])
+def test_what_the_backward_pass_saves_needs_our_blending(saving):
+    assert used(raster=Raster.cuda, **{saving: None})["raster_backward"] == saving
     assert "raster_backward" not in used(raster=Raster.cuda)
-    with pytest.raises(SplatlabError, match=r"needs kernels\.raster=cuda"):
-        used(tensor_cores=True)
+    with pytest.raises(SplatlabError, match=rf"{saving} needs kernels\.raster=cuda"):
+        used(**{saving: True})
 
 
 def test_the_nerfs_fused_mlps_yield_to_a_field_that_they_cannot_evaluate():

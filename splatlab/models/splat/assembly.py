@@ -116,11 +116,11 @@ def _corrections(
             scene, config.response, config.exposure, config.vignetting, like, use_cuda
         )
     if config.bilagrid:
-        photos, use_cuda = len(scene.train_ids), kernels.bilagrid is Op.cuda
+        photos, variant = len(scene.train_ids), (kernels.bilagrid is Op.cuda, kernels.tensor_cores)
         if any(photo.cut for photo in scene.photos):
-            parts["grids"] = SharedGrids(scene, config.grids, like, use_cuda)
+            parts["grids"] = SharedGrids(scene, config.grids, like, *variant)
         else:
-            parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, use_cuda)
+            parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, *variant)
     for name, part in given.items():
         parts[f"corrections.{name}"] = as_correction(name, part, len(scene.train_ids), like)
     return parts

@@ -31,7 +31,7 @@ from splatlab.ops.variants import Kernels, Op, Step
 from splatlab.randomness import derive_seed
 from splatlab.schedule import Schedule
 from splatlab.splats import statistics
-from splatlab.splats.backend import Lag, Projection, Update, waits_whole
+from splatlab.splats.backend import Lag, Projection, Update
 from splatlab.splats.clearance import clear_balls, keep_clear
 from splatlab.splats.gaussians import Gaussians
 from splatlab.splats.sharded_state import ShardedState
@@ -153,6 +153,9 @@ class SplatModel:
         )
         *rates, means_per_size = self._rates()
         share = self.state.count / max(self.state.total, 1)  # the regularisers are means
+        noise_scale = strategy.noise_scale(rates[0])
+        on_unseen = (strategy.opacity_regularizer, strategy.scale_regularizer, noise_scale)
+        acts_on_unseen = any(on_unseen) or self.tiled_step.backend.parameter_losses
         update = Update(
             number=context.step + 1,
             learning_rates=tuple(rates),
@@ -165,6 +168,7 @@ class SplatModel:
             skip=self._unset,
             regularizers=self._unset,
             means_per_size=means_per_size,
+            waits_whole=self.state.lazy and not acts_on_unseen,
         )
         progress = self.schedule.progress(context.step)
         return StepPlan(
@@ -175,7 +179,7 @@ class SplatModel:
             request,
             update,
             StepEnd(context.step, progress, self._unset, math.sqrt(batch)),
-            strategy.noise_scale(rates[0]),
+            noise_scale,
         )
 
     def launch(self, plan: StepPlan, tiled_step: TiledStep | None = None) -> Tensor:
@@ -185,8 +189,7 @@ class SplatModel:
         for part in parts:
             part.begin(plan.photo_indices)
             poses = part.move(poses)
-        lags = waits_whole(self.state, plan.update, self.tiled_step.backend.parameter_losses)
-        lag = Lag(self.state, plan.update) if lags and not plan.noise_scale else None
+        lag = Lag(self.state, plan.update) if plan.update.waits_whole else None
         with stage("render"):
             projection, losses, skip = step.differentiate(
                 self.state.params, views, poses, plan.backgrounds, plan.sh_degree, plan.request, lag

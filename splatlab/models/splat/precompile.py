@@ -41,7 +41,10 @@ def expected_kernels(config: RunConfig, kernels: Kernels) -> Iterator[Kernel]:
         weighs = 2 if Statistic.error in statistics else int(Statistic.weight in statistics)
         for with_absgrad, with_weights in {(absgrad, weighs), (absgrad, 0), (False, 0)}:
             channels = Channels(absgrad=with_absgrad)
-            yield blend_kernel("blend_backward", channels, with_weights, kernels.tensor_cores)
+            for patches in (1, 2):
+                yield blend_kernel(
+                    "blend_backward", channels, with_weights, kernels.backward, patches
+                )
         if kernels.launch is not Launch.eager:
             yield Kernel("staging.cu", "store_words")
     if config.data.photos_on_gpu and config.data.coarse != CoarseToFine():

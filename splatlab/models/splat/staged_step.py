@@ -30,7 +30,7 @@ from splatlab.splats.statistics import Statistic
 from splatlab.splats.step import TiledStep, loss_weights
 from splatlab.splats.strategies.base import Strategy
 
-_MOST_TILES_AT_ONCE = 16
+_MOST_TILES_AT_ONCE, _LARGE_TILES_AT_ONCE = 16, 3
 _LOSS = struct.Struct("5f")  # of a view: the background, and the weights of L1 and SSIM
 _JUDGE = Kernel("staging.cu", "judge_step")
 
@@ -51,7 +51,7 @@ def obstacle(model: SplatModel) -> str | None:
     for part, variant in needed.items():
         if getattr(kernels, part) is not variant:
             return f"it has kernels.{part}={getattr(kernels, part).name}"
-    for loss in (*step.losses[1:], *cast(FusedBackend, step.backend).parameter_losses):
+    for loss in (*step.losses[1:], *step.backend.parameter_losses):
         return f"the loss {getattr(loss, '__name__', type(loss).__name__)} runs in torch"
     for correction in step.corrections:
         if not isinstance(correction, Recordable):
@@ -69,7 +69,7 @@ def tiles_at_once(kernels: Kernels, tile_pixels: float, has_spare_memory: bool) 
     if not kernels.concurrent_megapixels:
         return 1
     fitting = int(1e6 * kernels.concurrent_megapixels / tile_pixels)
-    return min(max(fitting, 1 + has_spare_memory), _MOST_TILES_AT_ONCE)
+    return min(max(fitting, _LARGE_TILES_AT_ONCE if has_spare_memory else 1), _MOST_TILES_AT_ONCE)
 
 
 class StepInputs(NamedTuple):
@@ -144,7 +144,7 @@ class StagedStep:
         staging, overlaps = Staging(of_backend, sizes.rows), Capacity(sizes.overlaps, status[:1])
         self._step = _BoundedStep(
             _StagedBackend(cast(FusedBackend, step.backend), staging),  # type: ignore[arg-type]
-            partial(bounded_rasterizer, overlaps, tensor_cores=model.kernels.tensor_cores),
+            partial(bounded_rasterizer, overlaps, backward=model.kernels.backward),
             [_StagedLoss(losses[:, 3:])],
             step.corrections,
             sizes=sizes,

@@ -187,11 +187,7 @@ class StepQueue:
     def _entry(self, plan: StepPlan, inputs: StepInputs) -> _Entry | None:
         """None if the run has become eager."""
         state = self._model.state
-        optional = (
-            plan.update.stat_scales is None,
-            plan.update.acts_on_unseen,
-            not plan.noise_scale,
-        )
+        optional = (plan.update.stat_scales is None, plan.update.waits_whole, not plan.noise_scale)
         settings = (state.count, state.stats.data_ptr(), plan.sh_degree, *optional)
         if settings != self._settings:
             self.release()

@@ -16,12 +16,12 @@ from splatlab.ops.kernel import sm_count
 
 log = logging.getLogger(__name__)
 
-# These follow csrc/bilagrid_lattice.cu.
+# These follow csrc/bilagrid_lattice.cu and csrc/bilagrid_sums.cuh.
 MAX_LEVELS = 16
 MAX_FORWARD_WARPS, MAX_BACKWARD_WARPS = 8, 4
 _WARP_ROWS = 4
 _TABLE_BYTES = _WARP_ROWS * 7 * 16  # for a warp and a level
-_STAGE_BYTES = _WARP_ROWS * 2 * 36 * 16  # for a warp, at most
+_STAGE_BYTES = _WARP_ROWS * 72 * 16  # for a warp
 
 _FORMAT = 1
 _MAX_CHUNKS = 1024

@@ -18,6 +18,7 @@ inline __half2 __floats2half2_rn(float x, float y) { return {x, y}; }
 inline __half2 __float22half2_rn(float2 v) { return {v.x, v.y}; }
 inline __half2 __float2half2_rn(float x) { return {x, x}; }
 inline __half2 __habs2(__half2 v) { return {fabsf(v.x), fabsf(v.y)}; }
+inline __half2 __hmul2(__half2 a, __half2 b) { return {a.x * b.x, a.y * b.y}; }
 inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) { return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)}; }
 inline float2 __half22float2(__half2 v) { return {v.x, v.y}; }
 inline unsigned short __half_as_ushort(__half x) { return emulator::load<unsigned short>(&x); }

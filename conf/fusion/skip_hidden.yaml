@@ -1,0 +1,7 @@
+# @package _global_
+# Adds the backward pass that leaves out hidden splats.
+defaults:
+  - tensor_cores
+
+kernels:
+  skip_hidden: true
