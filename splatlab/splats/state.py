@@ -93,6 +93,11 @@ class SplatState:
         return min(len(buffer) for buffer in self._buffers.values())
 
     @property
+    def addresses(self) -> tuple[int, ...]:
+        """Of the buffers. They change only when those grow."""
+        return tuple(map(Tensor.data_ptr, self._buffers.values()))
+
+    @property
     def row_bytes(self) -> int:
         return sum(self.buffer_row_bytes())
 

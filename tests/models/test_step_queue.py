@@ -52,7 +52,8 @@ def device(kernel_device, monkeypatch):
 
 def build(device, *overrides):
     module = SplatModule.from_config(compose([*SMALL, *PLAIN, *overrides]), device)
-    module.model.strategy.max_gaussians = 80  # above the seeds
+    if module.model.strategy.max_gaussians == 40:
+        module.model.strategy.max_gaussians = 80  # above the seeds
     module.load_photos()
     return module
 
@@ -149,6 +150,35 @@ def test_void_steps_are_redone_in_order_before_the_strategy_acts(device, monkeyp
     assert module.model.state.count > count
     # Steps 3 to 5, which densification finds out, and 12 to 17, which a late reading does.
     assert summary["redone_steps"] == 3 + 6, summary
+
+
+@pytest.mark.parametrize(("has_room", "recordings"), [(True, 1), (False, 3)])
+def test_a_graph_outlives_rounds_that_keep_the_count(device, monkeypatch, has_room, recordings):
+    monkeypatch.setattr(SplatModule, "_has_room_to_densify", lambda _: has_room)
+    rounds = ["strategy.refine_start=0", "strategy.refine_every=4", "strategy.turnover=0.1"]
+    rounds += ["strategy.max_gaussians=30", "strategy.full_at=0"]
+    module = build(device, GRAPH, *rounds)
+    before = module.model.state.params.log_scales.clone()
+    assert check_against_eager(module, 11, *rounds)["recordings"] == recordings
+    assert (module.model.state.params.log_scales - before).abs().max() > 0.4  # some were split
+
+
+def test_graphs_stay_only_if_the_splats_could_double_beside_them(device):
+    module = build(device, GRAPH)
+    needed = 2 * module.model.state.capacity * module.model.state.row_bytes
+    for budget in (needed - 1, 2**40):
+        module.memory = MemoryPlan(budget, 0, 1, 0)
+        assert module._has_room_to_densify() == (budget > needed)
+
+
+def test_exposure_and_the_grid_share_their_passes(device, monkeypatch):
+    module, launched, call = build(device, *CORRECTED), [], Kernel.__call__
+    monkeypatch.setattr(
+        Kernel, "__call__", lambda k, *a, **o: launched.append(k.name) or call(k, *a, **o)
+    )
+    take_steps(module, 2)
+    assert "lattice_backward" in launched and "response_backward" not in launched
+    assert module.model.response.exposures.any()
 
 
 @pytest.mark.parametrize("sizes", [Sizes(overlaps=3, rows=80), Sizes(overlaps=10_000, rows=3)])
@@ -256,6 +286,7 @@ def test_a_run_whose_launches_keep_changing_becomes_eager_and_says_when(
     device, monkeypatch, caplog
 ):
     monkeypatch.setattr(step_queue, "_MOST_SHAPES", 2)
+    monkeypatch.setattr(SplatModule, "_has_room_to_densify", lambda _: False)
     growth = ["strategy=mcmc", "strategy.refine_start=0", "strategy.refine_every=1"]
     summary = check_against_eager(build(device, GRAPH, *growth), 5, *growth)
     assert summary["eager_reason"] == "its launches change every few steps, from step 4 on"

@@ -66,7 +66,9 @@ class SplatModule(RunModule):
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
         # Photos stay on the GPU only while there is room.
-        self._queue = StepQueue(model, self._within_memory, lambda: data.has_photos_on_device)
+        self._queue = StepQueue(
+            model, self._within_memory, lambda: data.has_photos_on_device, self._has_room_to_densify
+        )
         self._photos = ResidentPhotos(model, data, memory)
         self._runs_ahead = False
         self._step_size: tuple[int, float] | None = None  # the grid and the photos' scale
@@ -184,6 +186,13 @@ class SplatModule(RunModule):
         model = self.model
         state = {"compact": model.state.compact, "lazy": model.state.lazy}
         return {**self.curves(), "sh_degree": model.sh_degree, "state": state, "launch": launch}
+
+    def _has_room_to_densify(self) -> bool:
+        """A round may move the splats to buffers of twice the size."""
+        if self.memory is None:
+            return False
+        state, held = self.model.state, torch.cuda.memory_reserved(self.model.device)
+        return held + 2 * state.capacity * state.row_bytes <= self.memory.budget
 
     def _fit_grid(self) -> None:
         if self.auto_grid and self.memory is not None:

@@ -30,7 +30,8 @@ from splatlab.splats.statistics import Statistic
 from splatlab.splats.step import TiledStep, loss_weights
 from splatlab.splats.strategies.base import Strategy
 
-_MOST_TILES_AT_ONCE, _LARGE_TILES_AT_ONCE = 16, 3
+_MOST_TILES_AT_ONCE = 16
+_SPARE_MEMORY_FACTOR = 3  # of the tiles at once
 _LOSS = struct.Struct("5f")  # of a view: the background, and the weights of L1 and SSIM
 _JUDGE = Kernel("staging.cu", "judge_step")
 
@@ -68,8 +69,8 @@ def tiles_at_once(kernels: Kernels, tile_pixels: float, has_spare_memory: bool) 
     """Even beside a large tile, another's sorting and loss use what its blending leaves idle."""
     if not kernels.concurrent_megapixels:
         return 1
-    fitting = int(1e6 * kernels.concurrent_megapixels / tile_pixels)
-    return min(max(fitting, _LARGE_TILES_AT_ONCE if has_spare_memory else 1), _MOST_TILES_AT_ONCE)
+    fitting = max(int(1e6 * kernels.concurrent_megapixels / tile_pixels), 1)
+    return min(fitting * (_SPARE_MEMORY_FACTOR if has_spare_memory else 1), _MOST_TILES_AT_ONCE)
 
 
 class StepInputs(NamedTuple):

@@ -53,9 +53,14 @@ class StepQueue:
     """
 
     def __init__(
-        self, model: SplatModel, attempt: Attempt, has_spare_memory: Callable[[], bool]
+        self,
+        model: SplatModel,
+        attempt: Attempt,
+        has_spare_memory: Callable[[], bool],
+        can_densify: Callable[[], bool],  # without the memory that the graphs hold
     ) -> None:
         self._model, self._attempt, self._has_spare_memory = model, attempt, has_spare_memory
+        self._can_densify = can_densify
         self._mode = model.kernels.launch
         is_eager = self._mode is Launch.eager
         self.eager_reason = "it has kernels.launch=eager" if is_eager else obstacle(model)
@@ -141,6 +146,12 @@ class StepQueue:
         self.settle()
         self._entries.clear()
 
+    def make_way(self) -> None:
+        """Settle for a strategy. The graphs stay if there is room, as the count often does."""
+        self.settle()
+        if self._entries and not self._can_densify():
+            self._entries.clear()
+
     def stop(self, reason: str) -> None:
         """Take all further steps eagerly."""
         self.release()
@@ -188,7 +199,7 @@ class StepQueue:
         """None if the run has become eager."""
         state = self._model.state
         optional = (plan.update.stat_scales is None, plan.update.waits_whole, not plan.noise_scale)
-        settings = (state.count, state.stats.data_ptr(), plan.sh_degree, *optional)
+        settings = (state.count, state.addresses, plan.sh_degree, *optional)
         if settings != self._settings:
             self.release()
             self._settings = settings
@@ -224,17 +235,18 @@ class StepQueue:
 class _SettlingState:
     """Stands for the splats between two steps. Most steps' strategies never touch it.
 
-    One that wants more than the parameters is densifying, and needs the memory that graphs hold.
+    One that wants more than the parameters is densifying, and may need the memory that graphs hold.
     """
 
     def __init__(self, state: SplatState, queue: StepQueue) -> None:
-        vars(self).update(_state=state, _queue=queue)
+        vars(self).update(_state=state, _queue=queue, _has_way=False)
 
     def __getattr__(self, name: str) -> Any:
         if name == "params":
             self._queue.settle()
-        elif name not in ("count", "total"):
-            self._queue.release()
+        elif name not in ("count", "total") and not self._has_way:
+            self._queue.make_way()
+            vars(self).update(_has_way=True)
         return getattr(self._state, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
