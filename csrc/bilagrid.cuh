@@ -1,7 +1,7 @@
 // What the bilateral-grid kernels share. splatlab/ops/bilagrid/reference.py defines the maths.
 #pragma once
+#include "warp.cuh"
 
-constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float GREY_R = 0.299f, GREY_G = 0.587f, GREY_B = 0.114f;
 
 // What a pixel with a wrong grid index, or of a patch outside its photo, comes out as.

@@ -6,6 +6,11 @@
 //
 // The grid's gradient needs no atomics until a block ends, and costs the same for a photo and for noise.
 #include "bilagrid_sums.cuh"
+#include "camera_response.cuh"
+
+#ifndef RESPONSE
+#define RESPONSE 0  // exposure and vignetting come first; only for one image
+#endif
 
 // The table is [row][level][left, right - left][3] in float4. An odd stride avoids bank conflicts.
 constexpr int LEVEL_STRIDE = 7, ROW_STRIDE = LEVELS * LEVEL_STRIDE;
@@ -45,11 +50,11 @@ struct Patch {
 
     __device__ int rows_at(int column) const { return column < x.count ? rows : 0; }
 
-    // Item (level, channel, side): where its upper node is in the grids, and it in a table row.
-    __device__ long long node(int item) const {
-        return corner + (item / 2 % 12 * LEVELS + item / 24) * (long long)(H * W) + item % 2;
+    // Item (level, channel, side): how far its upper node is from the corner, and where it is in a table row.
+    __device__ unsigned node(unsigned item) const {
+        return (item / 2 % 12 * LEVELS + item / 24) * (H * W) + item % 2;
     }
-    __device__ static int slot(int item) {
+    __device__ static int slot(unsigned item) {
         return item / 24 * 4 * LEVEL_STRIDE + item % 2 * 12 + item / 2 % 12;
     }
 };
@@ -98,7 +103,7 @@ __device__ inline void fill_table(float4* table, const float* grids, const Patch
         float2 nodes[AHEAD];
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
-            const float* node = grids + p.node(min(first + i * blockDim.x + threadIdx.x % 32, ITEMS - 1));
+            const float* node = grids + p.corner + p.node(min(first + i * blockDim.x + threadIdx.x % 32, ITEMS - 1));
             nodes[i] = make_float2(node[0], node[p.W]);
         }
 #pragma unroll
@@ -121,6 +126,44 @@ __device__ inline void load_column(float3 (&out)[ROWS], const float* pixel, int 
         out[row] = row < rows ? load3(pixel) : make_float3(0, 0, 0);
 }
 
+// What comes before the grid. `load` reads ahead, as `load_column` does.
+#if RESPONSE
+struct Before {
+    using Pixel = Response::Pixel;
+
+    Response response;
+    int column, top;
+    const uchar3* photo;
+    int3 levels[ROWS];  // packing them would wait for the load
+
+    __device__ Before(const ResponseInputs& inputs, const Patch& p)
+        : response(inputs), column(p.x.begin + threadIdx.x % 32), top(p.y.begin + threadIdx.x / 32 * ROWS),
+          photo(inputs.photo + p.pixel + threadIdx.x % 32) {}
+
+    __device__ void load(int start, int w, int rows) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) levels[row] = row < rows ? widened(photo[start + row * w]) : int3{};
+    }
+
+    __device__ Pixel at(int start, int row, float3 rgb) const { return response.at(column + start, top + row, rgb, levels[row]); }
+    __device__ float3 pull(const Pixel& pixel, float3 d) { return response.pull(pixel, d); }
+    __device__ void flush() const { response.flush(); }
+};
+#else
+struct Before {
+    struct Pixel {
+        float3 rgb;
+        __device__ float3 corrected() const { return rgb; }
+    };
+
+    __device__ Before(const ResponseInputs&, const Patch&) {}
+    __device__ void load(int, int, int) {}
+    __device__ Pixel at(int, int, float3 rgb) const { return {rgb}; }
+    __device__ float3 pull(const Pixel&, float3 d) { return d; }
+    __device__ void flush() const {}
+};
+#endif
+
 // A warp writes its first `count` lanes' colours, each lane to the floats `word`[0, 32 and 64].
 // Trading them first makes each store contiguous, which sends a third as many sectors to L2.
 __device__ inline void store_colours(float* word, float3 c, int count) {
@@ -138,9 +181,10 @@ __device__ inline void store_colours(float* word, float3 c, int count) {
 
 // grids [N, 12, LEVELS, H, W]; rgb and out [B, h, w, 3]. index [B] is null for 0, 1, ..., and
 // offsets [B, 2] is null for (x0, y0).
-extern "C" __global__ void __launch_bounds__(256, 3) lattice_forward(
+extern "C" __global__ void __launch_bounds__(256, RESPONSE ? 2 : 3) lattice_forward(
     const float* __restrict__ grids, const float* __restrict__ rgb, float* __restrict__ out,
-    const long long* index, const long long* offsets, int N, int H, int W, int h, int w,
+    const long long* index, const long long* offsets, const __grid_constant__ ResponseInputs response,
+    int N, int H, int W, int h, int w,
     int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
     extern __shared__ float4 table[];
     const Patch p = find_patch(index, offsets, N, H, W, h, w, photo_h, photo_w, y0, x0, parts_y,
@@ -151,14 +195,19 @@ extern "C" __global__ void __launch_bounds__(256, 3) lattice_forward(
     rgb += 3 * (p.pixel + lane);
     out += 3 * p.pixel + lane;
 
-    float3 colours[ROWS];
-    load_column(colours, rgb, w, p.rows_at(lane));
+    Before before(response, p);
+    float3 next[ROWS];
+    load_column(next, rgb, w, p.rows_at(lane));
+    before.load(0, w, p.rows_at(lane));
     fill_table(table, grids, p);
     if (p.rows <= 0) return;
 
     for (int start = 0; start < p.x.count; start += 32, out += 96) {
-        float3 next[ROWS];
+        float3 colours[ROWS];
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) colours[row] = before.at(start, row, next[row]).corrected();
         load_column(next, rgb += 96, w, p.rows_at(start + 32 + lane));
+        before.load(start + 32, w, p.rows_at(start + 32 + lane));
         float* target = out;
         const float fx = p.x.fraction(start + lane);
 #pragma unroll
@@ -177,7 +226,6 @@ extern "C" __global__ void __launch_bounds__(256, 3) lattice_forward(
             store_colours(target, make_float3(result[0], result[1], result[2]),
                           row < p.rows ? p.x.count - start : 0);
             target += 3 * w;
-            colours[row] = next[row];
         }
     }
 }
@@ -196,18 +244,19 @@ __device__ inline void flush_table(const float4* table, float* d_grids, const Pa
                 moment += ((float)top + row) * sum;
             }
         const float lower = p.y.fraction(0) * total + p.y.pitch() * moment, upper = total - lower;
-        float* node = d_grids + p.node(item);
+        float* node = d_grids + p.corner + p.node(item);
         if (upper != 0) atomicAdd(node, upper);
         if (lower != 0) atomicAdd(node + p.W, lower);
     }
 }
 
 // Writes d_rgb, which may be d_out. Adds to d_grids, in which d_index [B], unless null, replaces index.
-extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_backward(
+extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 || RESPONSE ? 3 : 4) lattice_backward(
     const float* __restrict__ grids, const float* __restrict__ rgb,
     const float* d_out, float* __restrict__ d_grids, float* d_rgb,
-    const long long* index, const long long* offsets, const long long* d_index, int N, int H, int W,
-    int h, int w, int photo_h, int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
+    const long long* index, const long long* offsets, const long long* d_index,
+    const __grid_constant__ ResponseInputs response, int N, int H, int W, int h, int w, int photo_h,
+    int photo_w, int y0, int x0, int parts_y, int parts_x, int columns) {
     extern __shared__ float4 table[];
     const Patch p = find_patch(index, offsets, N, H, W, h, w, photo_h, photo_w, y0, x0, parts_y,
                                parts_x, columns);
@@ -219,9 +268,11 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
     d_out += 3 * (p.pixel + lane);
     d_rgb += 3 * p.pixel + lane;
 
+    Before before(response, p);
     float3 colours[ROWS], gradients[ROWS];
     load_column(colours, rgb, w, p.rows_at(lane));
     load_column(gradients, d_out, w, p.rows_at(lane));
+    before.load(0, w, p.rows_at(lane));
     fill_table(table, grids, p);
 
     for (int start = 0; start < p.x.count && p.rows > 0; start += 32, d_rgb += 96) {
@@ -230,7 +281,8 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
         const float fx = p.x.fraction(start + lane);
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
-            const float3 c = colours[row], d = gradients[row];
+            const Before::Pixel pixel = before.at(start, row, colours[row]);
+            const float3 c = pixel.corrected(), d = gradients[row];
             const Place z = locate(grey(c), LEVELS);
             sums.stage(row, c, z.position, d, fx);
             const float4* low = own_table + row * ROW_STRIDE + z.cell * LEVEL_STRIDE;
@@ -241,12 +293,13 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
             for (int i = 0; i < 3; i++)
                 pull_row(map_row(low, i, fx), map_row(high, i, fx), c, z,
                          i == 0 ? d.x : i == 1 ? d.y : d.z, d_c, d_z);
-            store_colours(target, add_grey(d_c, d_z * z.rate),
+            store_colours(target, before.pull(pixel, add_grey(d_c, d_z * z.rate)),
                           row < p.rows ? p.x.count - start : 0);
             target += 3 * w;
         }
         load_column(colours, rgb += 96, w, p.rows_at(start + 32 + lane));
         load_column(gradients, d_out += 96, w, p.rows_at(start + 32 + lane));
+        before.load(start + 32, w, p.rows_at(start + 32 + lane));
         __syncwarp();
         // While the next columns arrive:
         sums.add(min(p.x.count - start, 32), [&](int column) { return p.x.fraction(start + column); });
@@ -259,4 +312,5 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 ? 3 : 4) lattice_ba
     __syncthreads();
     if (d_index) d_grids += (d_index[blockIdx.z] - index[blockIdx.z]) * 12 * LEVELS * H * W;
     if (p.valid) flush_table(table, d_grids, p);
+    before.flush();
 }

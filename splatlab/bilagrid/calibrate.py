@@ -35,10 +35,9 @@ def calibrate(device: torch.device, milliseconds: Callable[[Callable[[], None]],
         problem = Problem(grid, 1, height, width, Window(width, height))
         grids, rgb = torch.rand(1, 12, *grid, device=device), _image(width, height, device)
         d_out, d_grids, out = torch.randn_like(rgb), torch.zeros_like(grids), torch.empty_like(rgb)
-        backward_tensors = (rgb, d_out, d_grids, out, None, None, None)
         passes = (
-            (cuda.lattice_forward, (rgb, out, None, None), launch.MAX_FORWARD_WARPS),
-            (cuda.lattice_backward, backward_tensors, launch.MAX_BACKWARD_WARPS),
+            (cuda.lattice_forward, (out,), launch.MAX_FORWARD_WARPS),
+            (cuda.lattice_backward, (d_out, d_grids, out), launch.MAX_BACKWARD_WARPS),
         )
         usual, least, best = [], [], []
         for backward, (kernel, tensors, most_warps) in enumerate(passes):
@@ -49,7 +48,7 @@ def calibrate(device: torch.device, milliseconds: Callable[[Callable[[], None]],
                 if shape.warps <= most_warps:
                     shapes.setdefault(problem.launch(shape, bool(backward)), shape)
             times = {
-                shape: milliseconds(partial(kernel, planned, grids, *tensors))
+                shape: milliseconds(partial(kernel, planned, grids, rgb, *tensors, None, None))
                 for planned, shape in shapes.items()
             }
             best.append(min(times, key=times.__getitem__))

@@ -2,10 +2,9 @@
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +14,8 @@ from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, reference
 from splatlab.ops.bilagrid.launch import MAX_LEVELS
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
+from splatlab.ops.bilagrid.tile import Grid, slice_tile
+from splatlab.ops.camera_response import Inputs
 from splatlab.settings import FIXED, SPLATS, STEPS
 
 _BETA1, _BETA2 = 0.9, 0.999
@@ -67,8 +68,10 @@ class GridCorrection(Recordable):
             steps=grids.new_zeros(num_photos, 12),
             drift=torch.zeros_like(grids[0]),
         )
-        self._slice: Callable[..., tuple[Tensor, Pullback]] = (
-            partial(_slice_cuda, tensor_cores=tensor_cores) if use_cuda else _slice_torch
+        self._slice = _slice_cuda if use_cuda else _slice_torch
+        self._is_on_lattice, self._tensor_cores = (
+            use_cuda and config.levels <= MAX_LEVELS,
+            tensor_cores,
         )
         self._adam_step = cuda.adam_step if use_cuda else reference.adam_step
         self._photo_ids: Sequence[int] = ()
@@ -87,6 +90,11 @@ class GridCorrection(Recordable):
         """`[P, 12, L, H, W]`"""
         return self._state.grids
 
+    @property
+    def takes_response(self) -> bool:
+        """Whether `apply` can also do exposure and vignetting."""
+        return self._is_on_lattice
+
     def begin(self, photo_ids: Sequence[int]) -> None:
         grids = self.grids
         if not photo_ids or not all(0 <= photo < grids.shape[0] for photo in photo_ids):
@@ -99,7 +107,9 @@ class GridCorrection(Recordable):
             self._stacked = grids.new_zeros(len(distinct), *grids.shape[1:])
             self._gradients = dict(zip(distinct, self._stacked.split(1), strict=True))
 
-    def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
+    def apply(
+        self, slot: int, rgb: Tensor, crop: Crop, response: Inputs | None = None
+    ) -> tuple[Tensor, Pullback]:
         box, (width, height) = crop.box, crop.photo_size
         inside = min(box.x0, box.y0) >= 0 and box.x1 <= width and box.y1 <= height
         if not inside or rgb.shape != (box.height, box.width, 3):
@@ -108,10 +118,16 @@ class GridCorrection(Recordable):
             )
         if self.staged is not None and self._stacked is not None:
             indices = self.staged[4 * slot : 4 * slot + 4].view(torch.int64).split(1)
-            return self._slice(self.grids, self._stacked, rgb, crop.window, *indices)
-        photo = self._photo_ids[slot]
-        grid = self.grids[photo : photo + 1]
-        return self._slice(grid, self._own_gradient(photo), rgb, crop.window)
+            grid = Grid(self.grids, self._stacked, *indices)
+        else:
+            photo = self._photo_ids[slot]
+            grid = Grid(self.grids[photo : photo + 1], self._own_gradient(photo))
+        if not self._is_on_lattice:
+            return self._slice(grid.values, grid.gradients, rgb, crop.window)
+        in_place = (
+            self.staged is not None
+        )  # then there is no user's loss, which might keep its result
+        return slice_tile(grid, rgb, crop.window, response, self._tensor_cores, in_place)
 
     def tile_sums(self) -> list[Tensor]:
         """`[1, 12, L, H, W]` for each of the step's photos."""
@@ -177,23 +193,14 @@ class GridCorrection(Recordable):
 
 
 def _slice_cuda(
-    grid: Tensor,
-    d_grid: Tensor,
-    rgb: Tensor,
-    window: Window,
-    index: Tensor | None = None,
-    d_index: Tensor | None = None,
-    *,
-    tensor_cores: bool,
+    grid: Tensor, d_grid: Tensor, rgb: Tensor, window: Window
 ) -> tuple[Tensor, Pullback]:
-    inputs = (grid, rgb.contiguous()[None], index, None, None, window)
+    inputs = (grid, rgb.contiguous()[None], None, None, None, window)
 
     def pullback(d_corrected: Tensor) -> Tensor:
         if d_corrected.shape != rgb.shape:
             raise SplatlabError(f"A gradient {d_corrected.shape} does not fit colours {rgb.shape}.")
-        gradients = (d_corrected.contiguous()[None], d_grid, None, d_index)
-        is_ours = d_index is not None  # a recorded step has no user's loss, which might keep it
-        return cuda.slice_backward(*inputs, *gradients, tensor_cores, is_ours)[0]
+        return cuda.slice_backward(*inputs, d_corrected.contiguous(), d_grid)[0]
 
     return cuda.slice_forward(*inputs)[0], pullback
 

@@ -10,7 +10,7 @@ from splatlab.corrections.base import Crop, Pullback, Recordable, StepEnd
 from splatlab.data.scene import Photo, Scene
 from splatlab.errors import NOT_NEGATIVE, require_within
 from splatlab.ops import camera_response
-from splatlab.ops.camera_response import RATES, ROWS, SUMS, WIDTH, Rates, Row
+from splatlab.ops.camera_response import RATES, ROWS, SUMS, WIDTH, Inputs, Rates, Row
 
 
 @dataclass
@@ -61,6 +61,7 @@ class CameraResponse(Recordable):
             ROWS.pack(shot, scene.photos[index].lens_id)
             for index, shot in zip(scene.train_ids, scene.train_shots, strict=True)
         ]
+        self.uses_cuda = use_cuda
         self.eager_setting = None if use_cuda else "kernels.response=torch"
         self._apply = camera_response.apply_cuda if use_cuda else camera_response.apply_torch
         self._update = camera_response.update_cuda if use_cuda else camera_response.update_torch
@@ -85,13 +86,15 @@ class CameraResponse(Recordable):
         self._photo_ids = photo_ids
 
     def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
-        photo = torch.zeros_like(rgb, dtype=torch.uint8) if crop.photo is None else crop.photo
+        return self._apply(rgb, self.inputs(slot, rgb, crop))
+
+    def inputs(self, slot: int, rgb: Tensor, crop: Crop) -> Inputs:
+        photo = rgb.new_zeros(rgb.shape, dtype=torch.uint8) if crop.photo is None else crop.photo
         exposure, lens = self._rows[self._photo_ids[slot]]
         if self.staged is None:
-            return self._apply(rgb, photo, exposure, lens, crop.window)
+            return Inputs(photo, exposure, lens, crop.window)
         exposure, lens = self._first_rows[0], lens if lens.values is None else self._first_rows[1]
-        rows = self.staged[4:].view(-1, 2)[slot]
-        return camera_response.apply_cuda(rgb, photo, exposure, lens, crop.window, rows)
+        return Inputs(photo, exposure, lens, crop.window, self.staged[4 + 2 * slot : 6 + 2 * slot])
 
     def tile_sums(self) -> list[Tensor]:
         return [self._sums]

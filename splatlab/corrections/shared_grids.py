@@ -8,6 +8,7 @@ from splatlab.corrections.base import Crop, Pullback, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection
 from splatlab.data.scene import Scene
 from splatlab.geometry.camera import Box
+from splatlab.ops.camera_response import Inputs
 
 
 class SharedGrids(GridCorrection):
@@ -37,7 +38,9 @@ class SharedGrids(GridCorrection):
         cuts = (self._cuts[view] for view in photo_ids)
         return packed, tuple(cut and cut.cell for cut in cuts)
 
-    def apply(self, slot: int, rgb: Tensor, crop: Crop) -> tuple[Tensor, Pullback]:
+    def apply(
+        self, slot: int, rgb: Tensor, crop: Crop, response: Inputs | None = None
+    ) -> tuple[Tensor, Pullback]:
         if cut := self._cuts[self._views[slot]]:
             (width, height), box, cell = crop.photo_size, crop.box, cut.cell
             x, y = cell.column * width, cell.row * height
@@ -45,4 +48,4 @@ class SharedGrids(GridCorrection):
                 box=Box(box.x0 + x, box.y0 + y, box.x1 + x, box.y1 + y),
                 photo_size=(cell.columns * width, cell.rows * height),
             )
-        return super().apply(slot, rgb, crop)
+        return super().apply(slot, rgb, crop, response)

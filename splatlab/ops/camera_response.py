@@ -29,7 +29,8 @@ _SATURATED = 253  # JPEG leaves clipped areas a little below 255
 _LARGEST_MOVE = 0.25
 
 _THREADS, _MOST_BLOCKS = 256, 1024
-_WINDOW, ROWS, RATES = struct.Struct("4i"), struct.Struct("2i"), struct.Struct("4f")
+ROWS, RATES = struct.Struct("2i"), struct.Struct("4f")
+INPUTS = struct.Struct("5P16s4i")  # as in csrc/camera_response.cuh
 _FORWARD = Kernel("camera_response.cu", "response_forward")
 _BACKWARD = Kernel("camera_response.cu", "response_backward")
 _UPDATE = Kernel("camera_response.cu", "response_update")
@@ -54,6 +55,34 @@ class Rates(NamedTuple):
     lens_pull: float
 
 
+class Inputs(NamedTuple):
+    """What corrects one tile."""
+
+    photo: Tensor  # [h, w, 3] uint8, contiguous
+    exposure: Row
+    lens: Row
+    window: Window
+    rows: Tensor | None = (
+        None  # [2] int32. In CUDA, take the rows that lie so many after those two.
+    )
+
+    def packed(self, rgb: Tensor) -> bytes:
+        """For a kernel that corrects `rgb [h, w, 3]`. A launch cannot check what is in a struct."""
+        photo, exposure, lens = self[:3]
+        if photo.shape != rgb.shape or rgb.shape[2:] != (3,):
+            raise ValueError(
+                f"colours {list(rgb.shape)} and photo {list(photo.shape)} must be alike"
+            )
+        tensors = (photo, exposure.values, lens.values, exposure.sums, lens.sums)
+        for tensor in tensors:
+            kind = (torch.uint8 if tensor is photo else torch.float32, rgb.device, True)
+            if tensor is not None and (tensor.dtype, tensor.device, tensor.is_contiguous()) != kind:
+                raise ValueError(f"a response needs contiguous {kind[0]} tensors on {rgb.device}")
+        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+        rows = staged.argument(ROWS, (0, 0) if self.rows is None else self.rows)
+        return INPUTS.pack(*addresses, rows, *self.window)
+
+
 def radial_basis(window: Window, width: int, height: int, like: Tensor) -> Tensor:
     """`[height, width, 2]`, for the crop of that size whose corner `window` gives."""
     columns, rows = (torch.arange(n, device=like.device, dtype=like.dtype) for n in (width, height))
@@ -64,14 +93,9 @@ def radial_basis(window: Window, width: int, height: int, like: Tensor) -> Tenso
     return torch.stack([u - 1 / 3, 4 * (u * (u - 0.8) + 0.107)], -1)
 
 
-def apply_torch(
-    rgb: Tensor,  # [h, w, 3]
-    photo: Tensor,  # [h, w, 3] uint8
-    exposure: Row,
-    lens: Row,
-    window: Window,
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The corrected colours, and a pullback that also adds to the rows' sums."""
+def apply_torch(rgb: Tensor, inputs: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The corrected colours `[h, w, 3]`, and a pullback that also adds to the rows' sums."""
+    photo, exposure, lens, window, _ = inputs
     own, shared = (rgb.new_zeros(WIDTH) if r.values is None else r.values for r in (exposure, lens))
     radial = radial_basis(window, rgb.shape[1], rgb.shape[0], rgb)
     gain = (own[:3] + (radial * shared[:2]).sum(-1, keepdim=True)).exp()
@@ -101,29 +125,17 @@ def apply_torch(
     return value.masked_fill(clipped, 1), pullback
 
 
-def apply_cuda(
-    rgb: Tensor,
-    photo: Tensor,
-    exposure: Row,
-    lens: Row,
-    window: Window,
-    rows: Tensor | None = None,  # [2] int32: take the rows that lie so many after these two
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    rgb = rgb.contiguous()
-    if photo.shape != rgb.shape or rgb.shape[2:] != (3,):
-        raise ValueError(f"colours {list(rgb.shape)} and photo {list(photo.shape)} must be alike")
-    pixels = rgb.shape[0] * rgb.shape[1]
-    blocks = min(-(-pixels // _THREADS), _MOST_BLOCKS)
-    chosen = (exposure.values, lens.values, staged.argument(ROWS, (0, 0) if rows is None else rows))
-    inputs = (rgb, photo, *chosen, _WINDOW.pack(*window), rgb.shape[1], pixels)
+def apply_cuda(rgb: Tensor, inputs: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    rgb, pixels = rgb.contiguous(), rgb.shape[0] * rgb.shape[1]
+    blocks, sizes = min(-(-pixels // _THREADS), _MOST_BLOCKS), (rgb.shape[1], pixels)
     corrected = torch.empty_like(rgb)
-    _FORWARD(blocks, _THREADS, *inputs, corrected)
+    _FORWARD(blocks, _THREADS, rgb, inputs.packed(rgb), *sizes, corrected)
 
     def pullback(grad: Tensor) -> Tensor:
         if grad.shape != rgb.shape:
             raise ValueError(f"a gradient {list(grad.shape)} does not fit {list(rgb.shape)}")
         d_rgb = torch.empty_like(rgb)
-        _BACKWARD(blocks, _THREADS, *inputs, grad.contiguous(), d_rgb, exposure.sums, lens.sums)
+        _BACKWARD(blocks, _THREADS, rgb, inputs.packed(rgb), *sizes, grad.contiguous(), d_rgb)
         return d_rgb
 
     return corrected, pullback

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from splatlab.corrections.base import Correction, Crop
+from splatlab.corrections.one_pass import passes
 from splatlab.data.pixels import Pixels
 from splatlab.data.tiles import HALO, Tile, View
 from splatlab.data.upload import Uploads
@@ -115,6 +116,10 @@ class TiledStep:
             job()
 
     @cached_property
+    def _passes(self) -> list[Correction]:
+        return passes(self.corrections)
+
+    @cached_property
     def _needs_depth(self) -> bool:
         return any(loss.needs_depth for loss in self.losses)
 
@@ -144,7 +149,7 @@ class TiledStep:
         """Correct, compare and differentiate one tile."""
         rgb, pullbacks = blend.rendering.rgb, []
         crop = Crop(view.in_photo(tile.box), view.photo_size, target.photo.rgb)
-        for correction in self.corrections:
+        for correction in self._passes:
             rgb, pullback = correction.apply(slot, rgb, crop)
             pullbacks.append(pullback)
         corrected = blend.rendering._replace(rgb=rgb)

@@ -5,7 +5,7 @@ import torch
 
 from splatlab.ops import camera_response
 from splatlab.ops.bilagrid.reference import Window
-from splatlab.ops.camera_response import Rates, Row
+from splatlab.ops.camera_response import Inputs, Rates, Row
 from tests.splats.cases import assert_near
 
 WINDOW = Window(90, 50, 31, 7)
@@ -22,7 +22,7 @@ def inputs(dtype, device="cpu"):
 def test_the_pullback_is_the_derivative():
     rgb, grad, photo, values, sums = inputs(torch.float64)
     leaves = rgb.requires_grad_(), values.requires_grad_()
-    out, pullback = camera_response.apply_torch(rgb, photo, *map(Row, values, sums), WINDOW)
+    out, pullback = camera_response.apply_torch(rgb, Inputs(photo, *map(Row, values, sums), WINDOW))
     d_rgb, d_values = torch.autograd.grad(out, leaves, grad)
     with torch.no_grad():
         assert_near(pullback(grad), d_rgb, 1e-12)
@@ -34,7 +34,7 @@ def test_the_pullback_is_the_derivative():
 def test_the_kernels_equal_the_reference(kernel_device, parts):
     def run(apply, rgb, grad, photo, values, sums):
         rows = [Row(values[i], sums[i]) if i in parts else Row() for i in range(2)]
-        out, pullback = apply(rgb, photo, *rows, WINDOW)
+        out, pullback = apply(rgb, Inputs(photo, *rows, WINDOW))
         return out, pullback(grad), sums
 
     found = run(camera_response.apply_cuda, *inputs(torch.float32, kernel_device))
@@ -68,12 +68,15 @@ def test_a_few_visits_find_each_exposure_and_the_vignetting():
     true[:4] -= true[:4].mean(0)
     true[4] = torch.tensor([-0.3, 0.02, 0, 0])
     black = torch.zeros_like(rgb, dtype=torch.uint8)
-    photos = [camera_response.apply_torch(rgb, black, Row(e), Row(true[4]), whole)[0] for e in true]
+    photos = [
+        camera_response.apply_torch(rgb, Inputs(black, Row(e), Row(true[4]), whole))[0]
+        for e in true
+    ]
     values, sums = torch.zeros(5, 4), torch.zeros(5, 4, 4)
     for step in range(100):
         photo = (255 * photos[step % 4]).round().byte()
         rows = [Row(values[i], sums[i]) for i in (step % 4, 4)]
-        out, pullback = camera_response.apply_torch(rgb, photo, *rows, whole)
+        out, pullback = camera_response.apply_torch(rgb, Inputs(photo, *rows, whole))
         pullback((out - photo / 255).sign())
         camera_response.update_torch(values, sums, 4, torch.zeros(()), Rates(0.7, 0, 0.2, 0))
     assert (values - true).abs().max() < 0.01

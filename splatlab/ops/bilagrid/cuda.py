@@ -14,10 +14,12 @@ from splatlab.ops import staged
 from splatlab.ops.bilagrid import reference
 from splatlab.ops.bilagrid.launch import Launch, Problem, plan
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
+from splatlab.ops.camera_response import INPUTS, Inputs
 from splatlab.ops.kernel import Kernel
 
 _SCATTERED_THREADS = 128
 _VARIATION_THREADS = 256
+_NO_RESPONSE = bytes(INPUTS.size)
 _POINTS_PER_NODE = 128  # that one copy of the scattered gradient takes
 
 
@@ -54,40 +56,48 @@ def slice_backward(
     d_out: Tensor,
     d_grids: Tensor,
     d_xy: Tensor | None = None,
-    d_index: Tensor | None = None,  # [1]: for one image, it replaces `index` in `d_grids`
-    tensor_cores: bool = False,  # on a lattice, they sum `d_grids` from float16 terms
-    may_overwrite: bool = False,  # `d_out`, which spares memory and the cache
 ) -> Tensor:
     """Adds to `d_grids`, writes `d_xy` if it is given, and returns the gradient of `rgb`."""
-    launches = _lattice_launches(grids, rgb, index, xy, offsets, window)
-    d_rgb = d_out if launches and may_overwrite else torch.empty_like(rgb)
-    if launches:
-        tensors = (rgb, d_out, d_grids, d_rgb, index, offsets, d_index)
-        lattice_backward(launches[1], grids, *tensors, tensor_cores=tensor_cores)
+    d_rgb = torch.empty_like(rgb)
+    if launches := _lattice_launches(grids, rgb, index, xy, offsets, window):
+        lattice_backward(launches[1], grids, rgb, d_out, d_grids, d_rgb, index, offsets)
     elif rgb.numel():
         points = _Points(grids, rgb, index, xy, offsets, window)
         copies = max(points.count // (points.nodes.numel() // 12 * _POINTS_PER_NODE), 1)
         d_nodes = grids.new_zeros(copies, *points.nodes.shape)
         points.launch("scattered_backward", d_out, d_nodes, d_rgb, d_xy, copies)
         d_used = (d_nodes.sum(0) if copies > 1 else d_nodes[0]).permute(0, 4, 1, 2, 3)
-        used = points.used if d_index is None else d_index
-        if used is None:
+        if points.used is None:
             d_grids.add_(d_used)
         else:
-            d_grids.index_add_(0, used, d_used)
+            d_grids.index_add_(0, points.used, d_used)
     return d_rgb
 
 
-def lattice_forward(launch: Launch, grids: Tensor, *tensors: Tensor | None) -> None:
-    """`tensors` are rgb, out, index and offsets."""
-    _launch_lattice("lattice_forward", launch, grids, tensors)
+def lattice_forward(
+    launch: Launch,
+    grids: Tensor,
+    rgb: Tensor,
+    *tensors: Tensor | None,
+    response: Inputs | None = None,
+) -> None:
+    """`tensors` are out, index and offsets. For `response`, see `slice_tile`."""
+    _launch_lattice("lattice_forward", launch, grids, rgb, tensors, response)
 
 
 def lattice_backward(
-    launch: Launch, grids: Tensor, *tensors: Tensor | None, tensor_cores: bool = False
+    launch: Launch,
+    grids: Tensor,
+    rgb: Tensor,
+    *tensors: Tensor | None,
+    d_index: Tensor | None = None,
+    response: Inputs | None = None,
+    tensor_cores: bool = False,
 ) -> None:
-    """`tensors` are rgb, d_out, d_grids, d_rgb, index, offsets and d_index."""
-    _launch_lattice("lattice_backward", launch, grids, tensors, tensor_cores)
+    """`tensors` are d_out, d_grids, d_rgb, index and offsets. For the rest, see `slice_tile`."""
+    _launch_lattice(
+        "lattice_backward", launch, grids, rgb, (*tensors, d_index), response, tensor_cores
+    )
 
 
 def total_variation(grids: Tensor) -> Tensor:
@@ -144,12 +154,20 @@ def _lattice_launches(
 
 
 def _launch_lattice(
-    name: str, launch: Launch, grids: Tensor, tensors: tuple, tensor_cores: bool = False
+    name: str,
+    launch: Launch,
+    grids: Tensor,
+    rgb: Tensor,
+    tensors: tuple,
+    response: Inputs | None,
+    tensor_cores: bool = False,
 ) -> None:
     count, _, levels, _, _ = grids.shape
-    _kernel("lattice", name, LEVELS=levels, TENSOR_CORES=int(tensor_cores))(
-        launch.blocks, launch.threads, grids, *tensors, count, *launch.sizes, shared=launch.shared
+    kernel = _kernel(
+        "lattice", name, LEVELS=levels, RESPONSE=bool(response), TENSOR_CORES=tensor_cores
     )
+    arguments = (grids, rgb, *tensors, response.packed(rgb) if response else _NO_RESPONSE, count)
+    kernel(launch.blocks, launch.threads, *arguments, *launch.sizes, shared=launch.shared)
 
 
 class _Points:

@@ -96,8 +96,9 @@ class Problem(NamedTuple):
 def plan(problem: Problem, device: torch.device) -> tuple[Launch, Launch] | None:
     """The forward and backward launches, or None for what the lattice kernels cannot take."""
     levels, nodes_y, nodes_x = problem.grid
-    # The kernels place pixels in 32 bits.
+    # The kernels place pixels and nodes in 32 bits.
     reach = max((problem.window.width + 1) * nodes_x, (problem.window.height + 1) * nodes_y)
+    reach = max(reach, 12 * math.prod(problem.grid))
     if levels > MAX_LEVELS or reach >= 2**30 or problem.pixels == 0:
         return None
 

@@ -59,40 +59,6 @@ def test_lattice(kernel_device, grid, height, width):
     check(kernel_device, grid, (2, height, width), [2, 0])
 
 
-@pytest.mark.parametrize("grid", [(8, 3, 3), (2, 2, 2), (11, 3, 5)])
-def test_the_grids_gradient_on_tensor_cores(kernel_device, grid):
-    case = *inputs, d_out = make_case(kernel_device, grid, (2, 21, 150), [2, 0])
-    _, expected, d_rgb = by_reference(*case)
-    d_grids = torch.zeros_like(inputs[0])
-    assert_near([cuda.slice_backward(*inputs, d_out, d_grids, tensor_cores=True)], [d_rgb])
-    assert 1e-5 < (d_grids - expected).norm() / expected.norm() < 2**-10
-
-
-def test_float16_rounds_the_same_way_in_any_crop_and_at_any_scale_of_the_loss(kernel_device):
-    grids, rgb, index, *_, d_out = make_case(kernel_device, (8, 3, 3), (1, 21, 150), [1])
-
-    def gradient(corners, width, scale):
-        d_grids = torch.zeros_like(grids)
-        for x0 in corners:
-            colors, d_crop = (image[:, :, x0 : x0 + width].contiguous() for image in (rgb, d_out))
-            inputs = (grids, colors, index, None, None, Window(150, 21, x0, 0))
-            cuda.slice_backward(*inputs, scale * d_crop, d_grids, tensor_cores=True)
-        return d_grids / scale
-
-    whole = gradient([0], 150, 1.0)
-    for scale in (2.0**-40, 2.0**40):
-        assert (gradient([0, 50, 100], 50, scale) - whole).norm() < 2e-6 * whole.norm()
-
-
-@pytest.mark.parametrize("levels", [8, 17])
-def test_the_gradients_may_go_to_other_places(kernel_device, levels):
-    case = *inputs, d_out = make_case(kernel_device, (levels, 3, 3), (1, 9, 150), [2])
-    _, expected, expected_d_rgb = by_reference(*case)
-    d_grids, d_index = torch.zeros_like(inputs[0][:2]), torch.tensor([1], device=kernel_device)
-    d_rgb = cuda.slice_backward(*inputs, d_out, d_grids, d_index=d_index, may_overwrite=True)
-    assert_near([d_grids, d_rgb], [expected[1:], expected_d_rgb])
-
-
 @pytest.mark.parametrize("box", [(0, 0, 40, 9), (33, 17, 100, 50), (99, 49, 100, 50)])
 def test_crop_of_a_photo(kernel_device, box):
     x0, y0, x1, y1 = box
@@ -116,7 +82,7 @@ def test_block_shape_changes_nothing(kernel_device, shape):
     forward = problem.launch(shape._replace(warps=2 * shape.warps), backward=False)
     cuda.lattice_forward(forward, grids, rgb, out, index, None)
     backward = problem.launch(shape, backward=True)
-    cuda.lattice_backward(backward, grids, rgb, d_out, d_grids, d_rgb, index, None, None)
+    cuda.lattice_backward(backward, grids, rgb, d_out, d_grids, d_rgb, index, None)
     assert_near([out, d_grids, d_rgb], by_reference(*case))
 
 

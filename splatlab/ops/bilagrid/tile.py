@@ -1,0 +1,62 @@
+"""Slicing a grid at one tile of a training step, with the savings that training allows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from splatlab.ops.bilagrid import cuda
+from splatlab.ops.bilagrid.launch import Problem, plan
+from splatlab.ops.bilagrid.reference import Window
+from splatlab.ops.camera_response import Inputs
+
+
+class Grid(NamedTuple):
+    """One among `values [P, 12, L, H, W]`, whose gradient is one among `gradients`."""
+
+    values: Tensor
+    gradients: Tensor
+    value_index: Tensor | None = None  # [1] int64; None means the first, and so for the next
+    gradient_index: Tensor | None = None
+
+
+def slice_tile(
+    grid: Grid,
+    rgb: Tensor,  # [h, w, 3]
+    window: Window,
+    response: Inputs | None = None,  # exposure and vignetting, to apply first in the same pass
+    tensor_cores: bool = False,  # they sum the grid's gradient from float16 terms
+    in_place: bool = False,  # the pullback overwrites its argument
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The corrected colours, and a pullback that also adds to the grid's gradient and the sums.
+
+    The grid must have at most `MAX_LEVELS`.
+    """
+    rgb, (height, width, _) = rgb.contiguous(), rgb.shape
+    _, _, levels, nodes_y, nodes_x = grid.values.shape
+    launches = plan(Problem((levels, nodes_y, nodes_x), 1, height, width, window), rgb.device)
+    if launches is None:
+        raise ValueError(f"the lattice kernels cannot take grids of {list(grid.values.shape)}")
+    forward, backward = launches
+    corrected = torch.empty_like(rgb)
+    cuda.lattice_forward(
+        forward, grid.values, rgb, corrected, grid.value_index, None, response=response
+    )
+
+    def pullback(grad: Tensor) -> Tensor:
+        if grad.shape != rgb.shape:
+            raise ValueError(f"a gradient {list(grad.shape)} does not fit {list(rgb.shape)}")
+        grad = grad.contiguous()
+        d_rgb = grad if in_place else torch.empty_like(rgb)
+        tensors = (grid.values, rgb, grad, grid.gradients, d_rgb, grid.value_index, None)
+        cuda.lattice_backward(
+            backward,
+            *tensors,
+            d_index=grid.gradient_index,
+            response=response,
+            tensor_cores=tensor_cores,
+        )
+        return d_rgb
+
+    return corrected, pullback
