@@ -26,8 +26,8 @@ __device__ inline float level_weight(float position, int level) { return __satur
 // each pixel's gradient times its colour.
 struct NodeSums {
     static constexpr int OWN_LEVELS = (LEVELS + 7) / 8;
-    // A power of two, so that a term rounds the same way in any tile. Colours may reach 1000.
-    static constexpr float GRADIENT = 1 << 5;
+    // A power of two, so that a term rounds the same way in any tile. A brighter colour would overflow.
+    static constexpr float GRADIENT = 1 << 5, BRIGHTEST = 1000;
     enum { COLOUR, ONE = 3, SLOPE, PLANES = 7 };
 
     struct alignas(16) Staged {
@@ -53,6 +53,8 @@ struct NodeSums {
     }
 
     __device__ void stage(int row, float3 c, float position, float3 d, float) {
+        const auto bounded = [](float colour) { return clamped(colour, -BRIGHTEST, BRIGHTEST); };
+        c = make_float3(bounded(c.x), bounded(c.y), bounded(c.z));
         const float values[PLANES] = {c.x, c.y, c.z, 1, per_unit * d.x, per_unit * d.y, per_unit * d.z};
         staged[row].positions[lane] = position;
 #pragma unroll

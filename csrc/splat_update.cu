@@ -14,7 +14,7 @@
 #endif
 
 constexpr int MAX_SKIPPED = 31;  // as in splats/lazy_adam.py
-constexpr int POSE_COPIES = 16;
+constexpr int POSE_COPIES = 16;  // as in splats/fused.py
 
 struct View {
     Lens lens;

@@ -117,8 +117,8 @@ class GridCorrection(Recordable):
                 f"Colours {tuple(rgb.shape)} are not the crop {box} of a {width}×{height} photo."
             )
         if self.staged is not None and self._stacked is not None:
-            indices = self.staged[4 * slot : 4 * slot + 4].view(torch.int64).split(1)
-            grid = Grid(self.grids, self._stacked, *indices)
+            indices = self.staged[4 * slot : 4 * slot + 4].view(torch.int64)
+            grid = Grid(self.grids, self._stacked, indices)
         else:
             photo = self._photo_ids[slot]
             grid = Grid(self.grids[photo : photo + 1], self._own_gradient(photo))

@@ -102,9 +102,10 @@ class KernelConfig:
     march: Op | None = field(default=None, metadata=NERF)
     composite: Op | None = field(default=None, metadata=NERF)
     prefer_cuda_raster: bool = False  # for recipes: our blending, where our binning runs
-    # Our blending's backward pass sums float16 terms on tensor cores. None: where ours blends.
+    # The backward passes of our blending and of the bilateral grid sum float16 terms on tensor
+    # cores. None: where ours blends.
     tensor_cores: bool | None = field(default=False, metadata=SPLATS)
-    # That pass leaves out splats where they are hidden. None: where ours blends.
+    # The former leaves out splats where they are hidden. None: where ours blends.
     skip_hidden: bool | None = field(default=False, metadata=SPLATS)
     # On one GPU, strategy=guided makes neighbours in space neighbours in memory.
     morton_order: bool = field(default=True, metadata=SPLATS)

@@ -142,6 +142,7 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
         self._run: Any = None
         self._splats = folder.splats if config.logger.ply else None
         self._renders: list[list[Any]] = []  # the latest, as rows of a table
+        self._axis: dict[str, Any] = {}  # the latest `pixels_seen`
         self._encoder = ThreadPoolExecutor(1, "wandb-renders")  # PNGs take as long as many steps
         super().__init__(save_dir=folder.path)
         with self._guarded("wandb"):
@@ -156,12 +157,14 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not self._has_failed:
+            if "pixels_seen" in metrics:
+                self._axis = {"pixels_seen": metrics["pixels_seen"]}
             with self._guarded("wandb"):
                 loggers.WandbLogger.log_metrics(self, metrics, step)
 
     def log_renders(self, images: Mapping[str, np.ndarray], step: int) -> None:
         if images and not self._has_failed:
-            self._encoder.submit(self._log_renders, dict(images), step)
+            self._encoder.submit(self._log_renders, dict(images), step, self._axis)
 
     def close(self, summary: Mapping[str, Any] | None) -> None:
         self._encoder.shutdown()
@@ -174,11 +177,13 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
         with self._guarded("wandb"):
             self._run.finish(exit_code=int(summary is None))
 
-    def _log_renders(self, images: Mapping[str, np.ndarray], step: int) -> None:
+    def _log_renders(
+        self, images: Mapping[str, np.ndarray], step: int, axis: dict[str, Any]
+    ) -> None:
         with self._guarded("wandb"):
             pictures = _wandb_images(images)
             self._renders = [[name, step, picture] for name, picture in pictures.items()]
-            self.log_metrics({"renders": [*pictures.values()]}, step)
+            loggers.WandbLogger.log_metrics(self, {"renders": [*pictures.values()], **axis}, step)
 
     def _log_results(self) -> None:
         if self._renders:

@@ -163,12 +163,13 @@ def test_a_graph_outlives_rounds_that_keep_the_count(device, monkeypatch, has_ro
     assert (module.model.state.params.log_scales - before).abs().max() > 0.4  # some were split
 
 
-def test_graphs_stay_only_if_the_splats_could_double_beside_them(device):
+def test_graphs_stay_only_if_the_splats_could_double_beside_them(device, monkeypatch):
     module = build(device, GRAPH)
-    needed = 2 * module.model.state.capacity * module.model.state.row_bytes
-    for budget in (needed - 1, 2**40):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 1000)
+    needed = 1000 + 2 * module.model.state.capacity * module.model.state.row_bytes
+    for budget in (needed - 1, needed):
         module.memory = MemoryPlan(budget, 0, 1, 0)
-        assert module._has_room_to_densify() == (budget > needed)
+        assert module._has_room_to_densify() == (budget == needed)
 
 
 def test_exposure_and_the_grid_share_their_passes(device, monkeypatch):
@@ -325,6 +326,18 @@ def test_large_tiles_run_side_by_side_only_while_the_photos_have_room(device):
     assert tiles_at_once() == 3
     module.data.evict_photos()
     assert tiles_at_once() == 1
+
+
+def test_the_photos_come_before_more_tiles_at_once(device):
+    settings = ["data.grid=2", "kernels.concurrent_megapixels=1e-6", "data.photos_on_gpu=true"]
+    plain, tile = build(device, GRAPH, *settings), 12 * 12
+    for tiles in (1, 3):
+        plain.data.free_photos()
+        plan = MemoryPlan(plain.data.device_bytes + tiles * tile + 80, 0, 1, per_pixel=1)
+        module = SplatModule(plain.model, plain.data, plan)
+        module.load_photos()
+        assert module.data.has_photos_on_device
+        assert module._photos.leave_room() == (tiles == 3)
 
 
 def test_a_new_shape_that_lacks_memory_gets_that_of_the_graphs(device, monkeypatch):

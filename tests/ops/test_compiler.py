@@ -44,6 +44,13 @@ def test_the_default_recipes_backward_pass_suits_every_gpu_too(arch):
     assert usage.resident_warps(LIMITS[arch]) >= 12, usage
 
 
+@pytest.mark.parametrize("arch", LIMITS)
+def test_the_default_recipes_bilateral_grid_suits_every_gpu_too(arch):
+    cubin = compile_cubin("bilagrid_lattice.cu", arch, RESPONSE=1, TENSOR_CORES=1)
+    for name in ("lattice_forward", "lattice_backward"):
+        assert usage_of(cubin, name).resident_warps(LIMITS[arch]) >= FEWEST_WARPS
+
+
 def test_occupancy_is_limited_by_shared_memory_or_registers():
     usage = usage_of(compile_cubin("frame_scores.cu", "sm_120"), "frame_scores")
     assert (

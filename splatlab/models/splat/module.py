@@ -65,11 +65,10 @@ class SplatModule(RunModule):
             rows = rows if memory is None else min(rows, memory.max_splats)
             model.state.reserve(rows, through_host=True)
         self._fit_grid()
-        # Photos stay on the GPU only while there is room.
-        self._queue = StepQueue(
-            model, self._within_memory, lambda: data.has_photos_on_device, self._has_room_to_densify
-        )
         self._photos = ResidentPhotos(model, data, memory)
+        self._queue = StepQueue(
+            model, self._within_memory, self._photos.leave_room, self._has_room_to_densify
+        )
         self._runs_ahead = False
         self._step_size: tuple[int, float] | None = None  # the grid and the photos' scale
         data.pins_whole_views = self._queue.is_on

@@ -39,12 +39,17 @@ class ResidentPhotos:
         if self._memory and self._data.has_photos_on_device and not self._have_room(self._memory):
             self._data.evict_photos()
 
-    def _have_room(self, memory: MemoryPlan) -> bool:
+    def leave_room(self) -> bool:
+        """Whether they are on the GPU, and more tiles at once would fit beside them."""
+        memory = self._memory
+        return self._data.has_photos_on_device and (not memory or self._have_room(memory, True))
+
+    def _have_room(self, memory: MemoryPlan, beside_more_tiles: bool = False) -> bool:
         model, state = self._model, self._model.state
         # Without a cap, a round of densification may double the splats.
         splats = state.capacity if model.strategy.max_gaussians else 2 * state.count
         tile = self._most_pixels / self._data.grid**2
-        at_once = tiles_at_once(model.kernels, tile, has_spare_memory=True)
+        at_once = tiles_at_once(model.kernels, tile, has_spare_memory=beside_more_tiles)
         pixels = min(at_once * tile, self._most_pixels)
         used = splats * (memory.stored_per_splat + memory.working_per_splat)
         return used + pixels * memory.per_pixel + self._data.device_bytes <= memory.budget

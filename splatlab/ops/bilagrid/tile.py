@@ -17,8 +17,7 @@ class Grid(NamedTuple):
 
     values: Tensor
     gradients: Tensor
-    value_index: Tensor | None = None  # [1] int64; None means the first, and so for the next
-    gradient_index: Tensor | None = None
+    indices: Tensor | None = None  # [2] int64: in each of those. None means the first of each.
 
 
 def slice_tile(
@@ -39,21 +38,20 @@ def slice_tile(
     if launches is None:
         raise ValueError(f"the lattice kernels cannot take grids of {list(grid.values.shape)}")
     forward, backward = launches
+    index, d_index = (None, None) if grid.indices is None else grid.indices.split(1)
     corrected = torch.empty_like(rgb)
-    cuda.lattice_forward(
-        forward, grid.values, rgb, corrected, grid.value_index, None, response=response
-    )
+    cuda.lattice_forward(forward, grid.values, rgb, corrected, index, None, response=response)
 
     def pullback(grad: Tensor) -> Tensor:
         if grad.shape != rgb.shape:
             raise ValueError(f"a gradient {list(grad.shape)} does not fit {list(rgb.shape)}")
         grad = grad.contiguous()
         d_rgb = grad if in_place else torch.empty_like(rgb)
-        tensors = (grid.values, rgb, grad, grid.gradients, d_rgb, grid.value_index, None)
+        tensors = (grid.values, rgb, grad, grid.gradients, d_rgb, index, None)
         cuda.lattice_backward(
             backward,
             *tensors,
-            d_index=grid.gradient_index,
+            d_index=d_index,
             response=response,
             tensor_cores=tensor_cores,
         )

@@ -49,7 +49,7 @@ def test_a_tile_equals_the_references(kernel_device, grid, responds, tensor_core
     expected = by_reference(*case, responds)
     grids, rgb, grad, photo, values = (tensor.to(kernel_device) for tensor in case)
     d_grids, sums = torch.zeros_like(grids[:2]), values.new_zeros(2, 4, 4)
-    chosen = Grid(grids, d_grids, *torch.tensor([[2], [1]], device=kernel_device))
+    chosen = Grid(grids, d_grids, torch.tensor([2, 1], device=kernel_device))
     response = Inputs(photo, *map(Row, values, sums), WINDOW) if responds else None
     out, pullback = slice_tile(chosen, rgb, WINDOW, response, tensor_cores, in_place=True)
     assert pullback(grad) is grad and not d_grids[0].any()
@@ -72,3 +72,10 @@ def test_float16_rounds_the_same_way_in_any_tile_and_at_any_scale_of_the_loss(ke
     whole = gradient(150, 1.0).cpu()
     for scale in (2.0**-40, 2.0**40):
         assert error(gradient(50, scale), whole) < 2e-6
+
+
+def test_a_colour_that_float16_cannot_hold_leaves_the_gradient_finite(kernel_device):
+    grids, rgb, grad, *_ = (tensor.to(kernel_device) for tensor in make_case((8, 3, 3)))
+    grid, rgb[3, 5] = Grid(grids, torch.zeros_like(grids)), 1e5
+    slice_tile(grid, rgb, WINDOW, tensor_cores=True)[1](grad)
+    assert grid.gradients.isfinite().all()
