@@ -26,7 +26,7 @@ JOBS = {
     "tiling": (7, 0),
     "bilagrid": (3, 2),
     "pose": (6, 2),
-    "kernels": (1, 11),
+    "kernels": (1, 12),
     "strategy": (3, 0),
 }
 
