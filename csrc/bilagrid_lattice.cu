@@ -108,7 +108,8 @@ __device__ inline void fill_table(float4* table, const float* grids, const Patch
         }
 #pragma unroll
         for (int i = 0; i < AHEAD; i++)
-            if (first + i * blockDim.x < ITEMS) fill_item(table, p, first + i * blockDim.x + threadIdx.x % 32, nodes[i]);
+            if (first + i * blockDim.x < ITEMS)
+                fill_item(table, p, first + i * blockDim.x + threadIdx.x % 32, nodes[i]);
     }
     __syncthreads();
 }
@@ -145,7 +146,10 @@ struct Before {
         for (int row = 0; row < ROWS; row++) levels[row] = row < rows ? widened(photo[start + row * w]) : int3{};
     }
 
-    __device__ Pixel at(int start, int row, float3 rgb) const { return response.at(column + start, top + row, rgb, levels[row]); }
+    __device__ Pixel at(int start, int row, float3 rgb) const {
+        return response.at(column + start, top + row, rgb, levels[row]);
+    }
+
     __device__ float3 pull(const Pixel& pixel, float3 d) { return response.pull(pixel, d); }
     __device__ void flush() const { response.flush(); }
 };

@@ -77,7 +77,8 @@ struct NodeSums {
             for (int half = 0; half < 2; half++) {
                 const float4 z = *(const float4*)&staged[row].positions[first + 4 * half];
                 const auto terms = [&](uint4 d) {
-                    return half ? make_uint2(times(d.z, c.z), times(d.w, c.w)) : make_uint2(times(d.x, c.x), times(d.y, c.y));
+                    return half ? make_uint2(times(d.z, c.z), times(d.w, c.w))
+                                : make_uint2(times(d.x, c.x), times(d.y, c.y));
                 };
 #pragma unroll
                 for (int k = 0; k < OWN_LEVELS; k++) {

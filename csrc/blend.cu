@@ -120,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(32, 20) blend_backward(
             });
         });
         __syncwarp();
-        if (walk.row >= 0) add_gradient(walk.own, walk.shared.round, sums.units, into + 3ll * walk.row, weighed + walk.row);
+        if (walk.row >= 0)
+            add_gradient(walk.own, walk.shared.round, sums.units, into + 3ll * walk.row, weighed + walk.row);
         __syncwarp();
     }
 }

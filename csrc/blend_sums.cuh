@@ -33,7 +33,8 @@ struct Share {
 
 // A splat's sums: of its slope times 1, x, y, x², xy and y², of that times the absolute slopes of
 // log2(alpha) in x and in y, and of its weight times each factor.
-enum { TOTAL, BY_X, BY_Y, BY_XX, BY_XY, BY_YY, ABSOLUTE, BY_FACTOR = ABSOLUTE + 2 * ABSGRAD, SUMS = BY_FACTOR + FACTORS };
+enum { TOTAL, BY_X, BY_Y, BY_XX, BY_XY, BY_YY, ABSOLUTE };
+constexpr int BY_FACTOR = ABSOLUTE + 2 * ABSGRAD, SUMS = BY_FACTOR + FACTORS;
 
 using Round = RoundWith<SUMS>;
 
@@ -52,7 +53,7 @@ struct Sums {
     // 2^11 times the patch's largest gradient. So a share rounds the same way in any tile.
     static constexpr float GRADIENT = 1.f / (1 << 4), FACTOR = 1 << 8;
     static constexpr int BATCH = 8 / PATCHES;
-    static constexpr int STEPS = 4;                   // of a product, each over two columns of pixels
+    static constexpr int STEPS = 4;                  // of a product, each over two columns of pixels
     static constexpr int QUADS = (FACTORS + 3) / 4;  // a product's columns are four factors of each patch
 
     // For each splat and pair of pixels, the weights and the slopes. Padded against bank conflicts.
@@ -61,7 +62,7 @@ struct Sums {
         uint2 at[8][ROW];
     };
 
-    decltype(Shares::at)& shared = in_shared_memory<Shares>().at;
+    uint2 (&shared)[8][ROW] = in_shared_memory<Shares>().at;
     Units units;
     const int lane = threadIdx.x, slot = tile_row(), part = lane % 4;
     uint2 factors[QUADS][STEPS], monomials[STEPS];
@@ -111,7 +112,8 @@ struct Sums {
                 Tile* own = (Tile*)shared[lane / LANES * 4 + i] + lane % LANES * PAIRS;
 #pragma unroll
                 for (int pair = 0; pair < PAIRS; ++pair)
-                    own[pair] = packed({factor(upstream[2 * pair], 4 * quad + i), factor(upstream[2 * pair + 1], 4 * quad + i)});
+                    own[pair] = packed({factor(upstream[2 * pair], 4 * quad + i),
+                                        factor(upstream[2 * pair + 1], 4 * quad + i)});
             }
             __syncwarp();
 #pragma unroll
@@ -130,7 +132,8 @@ struct Sums {
             return packed({monomial(place.x, -place.y), monomial(place.x, place.y)});
         };
 #pragma unroll
-        for (int step = 0; step < STEPS; ++step) monomials[step] = {of_pair(8 * step + 2 * part), of_pair(8 * step + 2 * part + 1)};
+        for (int step = 0; step < STEPS; ++step)
+            monomials[step] = {of_pair(8 * step + 2 * part), of_pair(8 * step + 2 * part + 1)};
     }
 
     template <class ShareOf>
@@ -176,7 +179,8 @@ struct Sums {
 #pragma unroll
         for (int quad = 0; quad < QUADS; ++quad) {
             const int sum = BY_FACTOR + 4 * quad + part % 2 * 2;
-            if (part / 2 == slot / BATCH && sum < SUMS) (float2&)factor_sums[4 * (32 * quad + first)] = by_factors[quad][0];
+            if (part / 2 == slot / BATCH && sum < SUMS)
+                (float2&)factor_sums[4 * (32 * quad + first)] = by_factors[quad][0];
         }
     }
 
@@ -197,7 +201,8 @@ struct Sums {
             return tile_of(sum);
         };
         const float x = scale * s.x, y = scale * s.y;
-        const uint4 pairs = {pair_sum(x, xx, xy, 0), pair_sum(y, xy, yy, 0), pair_sum(x, xx, xy, 1), pair_sum(y, xy, yy, 1)};
+        const uint4 pairs = {pair_sum(x, xx, xy, 0), pair_sum(y, xy, yy, 0),
+                             pair_sum(x, xx, xy, 1), pair_sum(y, xy, yy, 1)};
         float2 sums[2] = {};
         multiply_add(sums, pairs, {packed({1.f, 1.f}), packed({1.f, 1.f})});  // over the splat's 4 lanes
         return make_float2(curvature * scale * sums[0].x, curvature * scale * sums[1].x);
@@ -232,7 +237,8 @@ struct Sums {
                 const float y = pixels.place(i).y;
                 sums[TOTAL] += own.slope, sums[BY_Y] += own.slope * y, sums[BY_YY] += own.slope * (y * y);
 #pragma unroll
-                for (int factor = 0; factor < FACTORS; ++factor) sums[BY_FACTOR + factor] += own.weight * upstream[i].factors[factor];
+                for (int factor = 0; factor < FACTORS; ++factor)
+                    sums[BY_FACTOR + factor] += own.weight * upstream[i].factors[factor];
                 if (ABSGRAD) {
                     sums[ABSOLUTE] += fabsf(own.slope) * fabsf(s.x + s.xx * (2.f * x) + s.xy * y);
                     sums[ABSOLUTE + 1] += fabsf(own.slope) * fabsf(s.y + s.xy * x + s.yy * (2.f * y));

@@ -16,7 +16,8 @@ __device__ __forceinline__ T& in_shared_memory() {
 template <class T>
 __device__ __forceinline__ T* kept(T* address) {
 #ifdef __CUDA_ARCH__
-    return (T*)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, (unsigned)__cvta_generic_to_shared(address), threadIdx.x));
+    const unsigned offset = __cvta_generic_to_shared(address);
+    return (T*)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, offset, threadIdx.x));
 #else
     return address;
 #endif
@@ -55,7 +56,8 @@ struct RoundWith {
     __device__ __forceinline__ Prepared at(int first, int i) const {
         const float4 head = quads[0][first + i], tail = quads[1][first + i];
         const auto of = [&](const float4* values) { return ((const float*)(values + (unsigned)first / 4))[i]; };
-        return {head.x, head.y, head.z, head.w, tail.x, tail.y, {tail.z, tail.w, of(blues), WITH_DEPTH ? of(depths) : 0.f}};
+        return {head.x, head.y, head.z, head.w, tail.x, tail.y,
+                {tail.z, tail.w, of(blues), WITH_DEPTH ? of(depths) : 0.f}};
     }
 
     __device__ __forceinline__ float& sum(int index, int splat) { return (&quads[index / 4][splat].x)[index % 4]; }
@@ -100,13 +102,13 @@ struct Walk {
         bool is_open[PATCHES];
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
-            is_open[patch] = unfinished >> patch * LANES & ALL_LANES >> (32 - LANES);
+            is_open[patch] = (unfinished >> patch * LANES) & (ALL_LANES >> (32 - LANES));
             if (!is_open[patch]) waiting[patch] = 0;
         }
         while (next < end && wants_more(is_open)) enqueue(pixels.left, pixels.top, is_open);
         __syncwarp();
 
-        int own_first = 0, own_count = 0;
+        int own_first = 0, own_count = 0;  // by products: a choice would put the arrays in local memory
         length = 0;
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
@@ -115,7 +117,10 @@ struct Walk {
             length = max(length, taken), first[patch] += taken, waiting[patch] -= taken;
         }
         row = lane % LANES < own_count ? shared.queues[pixels.patch][(own_first + lane % LANES) & (QUEUE - 1)] : -1;
-        if (!length) return note_nothing_more(), false;
+        if (!length) {
+            note_nothing_more();
+            return false;
+        }
         own = row >= 0 ? load_splat(splats, row) : ScreenSplat{};
         own.x -= pixels.middle().x, own.y -= pixels.middle().y;
         shared.round.put(lane, Prepared::of(own));
@@ -160,7 +165,10 @@ struct Walk {
 #pragma unroll
         for (int patch = 0; patch < PATCHES; ++patch) {
             unsigned reaching = noted[patch];
-            if (FORWARD) reaching = __ballot_sync(ALL_LANES, ellipse.meets(left + patch * PATCH, top, PATCH, PATCH) & next + lane < end);
+            if (FORWARD) {
+                const bool meets = ellipse.meets(left + patch * PATCH, top, PATCH, PATCH);
+                reaching = __ballot_sync(ALL_LANES, meets & (next + lane < end));
+            }
             if (!is_open[patch]) reaching = 0;
             if (FORWARD) reached[patch] = reaching;
             const int place = first[patch] + waiting[patch] + lanes_before(reaching, lane);

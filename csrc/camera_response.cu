@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_forward(
     const float3* rgb, const __grid_constant__ ResponseInputs inputs, int columns, int pixels, float3* out) {
     const Response response(inputs);
     for (int pixel = blockIdx.x * THREADS + threadIdx.x; pixel < pixels; pixel += gridDim.x * THREADS)
-        out[pixel] = response.at(pixel % columns, pixel / columns, rgb[pixel], widened(inputs.photo[pixel])).corrected();
+        out[pixel] = response.at(pixel, columns, rgb).corrected();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) response_backward(
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_backward(
     float3* d_rgb) {
     Response response(inputs);
     for (int pixel = blockIdx.x * THREADS + threadIdx.x; pixel < pixels; pixel += gridDim.x * THREADS)
-        d_rgb[pixel] = response.pull(response.at(pixel % columns, pixel / columns, rgb[pixel], widened(inputs.photo[pixel])), d_out[pixel]);
+        d_rgb[pixel] = response.pull(response.at(pixel, columns, rgb), d_out[pixel]);
     response.flush();
 }
 

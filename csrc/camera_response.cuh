@@ -28,7 +28,8 @@ struct Response {
     const Rows rows;
     float log_gain[3], tone, falloff[2], sums[ALL_SUMS] = {};
 
-    __device__ __forceinline__ explicit Response(const ResponseInputs& inputs) : inputs(inputs), rows(inputs.rows.get()) {
+    __device__ __forceinline__ explicit Response(const ResponseInputs& inputs)
+        : inputs(inputs), rows(inputs.rows.get()) {
         const auto value = [](const float* first, int row, int i) { return first ? first[WIDTH * row + i] : 0.f; };
 #pragma unroll
         for (int c = 0; c < 3; ++c) log_gain[c] = value(inputs.exposure, rows.exposure, c);
@@ -63,9 +64,15 @@ struct Response {
             const float gain = fast_exp2(LOG2_E * (falloff[0] * radial.x + falloff[1] * radial.y + log_gain));
             const float below_middle = 0.5f - fminf(color, 1.f), toned = 1.f + tone * below_middle;
             const float value = gain * color * toned;
-            return Channel{color, below_middle, gain, toned, value, level * (1.f / 255.f), level >= SATURATED && value > 1.f};
+            const bool is_clipped = level >= SATURATED && value > 1.f;
+            return Channel{color, below_middle, gain, toned, value, level * (1.f / 255.f), is_clipped};
         };
-        return {radial, {channel(rgb.x, photo.x, log_gain[0]), channel(rgb.y, photo.y, log_gain[1]), channel(rgb.z, photo.z, log_gain[2])}};
+        return {radial, {channel(rgb.x, photo.x, log_gain[0]), channel(rgb.y, photo.y, log_gain[1]),
+                         channel(rgb.z, photo.z, log_gain[2])}};
+    }
+
+    __device__ __forceinline__ Pixel at(int pixel, int columns, const float3* rgb) const {
+        return at(pixel % columns, pixel / columns, rgb[pixel], widened(inputs.photo[pixel]));
     }
 
     // The gradient of the pixel's colour, from that of the corrected one. It adds to the thread's sums.

@@ -69,10 +69,8 @@ class GridCorrection(Recordable):
             drift=torch.zeros_like(grids[0]),
         )
         self._slice = _slice_cuda if use_cuda else _slice_torch
-        self._is_on_lattice, self._tensor_cores = (
-            use_cuda and config.levels <= MAX_LEVELS,
-            tensor_cores,
-        )
+        self.is_on_lattice = use_cuda and config.levels <= MAX_LEVELS  # `apply` takes a response
+        self._tensor_cores = tensor_cores
         self._adam_step = cuda.adam_step if use_cuda else reference.adam_step
         self._photo_ids: Sequence[int] = ()
         # The gradients `[G, 12, L, H, W]` of the runs of grids that this step updates, by first id.
@@ -89,11 +87,6 @@ class GridCorrection(Recordable):
     def grids(self) -> Tensor:
         """`[P, 12, L, H, W]`"""
         return self._state.grids
-
-    @property
-    def takes_response(self) -> bool:
-        """Whether `apply` can also do exposure and vignetting."""
-        return self._is_on_lattice
 
     def begin(self, photo_ids: Sequence[int]) -> None:
         grids = self.grids
@@ -122,11 +115,9 @@ class GridCorrection(Recordable):
         else:
             photo = self._photo_ids[slot]
             grid = Grid(self.grids[photo : photo + 1], self._own_gradient(photo))
-        if not self._is_on_lattice:
+        if not self.is_on_lattice:
             return self._slice(grid.values, grid.gradients, rgb, crop.window)
-        in_place = (
-            self.staged is not None
-        )  # then there is no user's loss, which might keep its result
+        in_place = self.staged is not None  # then no user's loss can hold the gradient
         return slice_tile(grid, rgb, crop.window, response, self._tensor_cores, in_place)
 
     def tile_sums(self) -> list[Tensor]:

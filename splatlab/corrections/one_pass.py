@@ -24,7 +24,7 @@ def passes(corrections: Sequence[Correction]) -> list[Correction]:
         before = result[-1] if result else None
         match before, part:
             case CameraResponse(uses_cuda=True) as first, GridCorrection(
-                takes_response=True
+                is_on_lattice=True
             ) as second:
                 result[-1] = _ResponseThenGrids(first, second)
             case _:
