@@ -1,6 +1,7 @@
 """Two corrections of colour in one pass over a tile, which spares reading and writing it again."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor
 
@@ -22,11 +23,9 @@ def passes(corrections: Sequence[Correction]) -> list[Correction]:
     result: list[Correction] = []
     for part in corrections:
         before = result[-1] if result else None
-        match before, part:
-            case CameraResponse(uses_cuda=True) as first, GridCorrection(
-                is_on_lattice=True
-            ) as second:
-                result[-1] = _ResponseThenGrids(first, second)
-            case _:
-                result.append(part)
+        follows_response = isinstance(before, CameraResponse) and before.uses_cuda
+        if follows_response and isinstance(part, GridCorrection) and part.is_on_lattice:
+            result[-1] = _ResponseThenGrids(cast(CameraResponse, before), part)
+        else:
+            result.append(part)
     return result
