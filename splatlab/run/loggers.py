@@ -183,7 +183,8 @@ class WandbLogger(RunLogger, loggers.WandbLogger):
         with self._guarded("wandb"):
             pictures = _wandb_images(images)
             self._renders = [[name, step, picture] for name, picture in pictures.items()]
-            loggers.WandbLogger.log_metrics(self, axis | {"renders": [*pictures.values()]}, step)
+            row: dict[str, Any] = {"renders": [*pictures.values()], **axis}
+            loggers.WandbLogger.log_metrics(self, row, step)
 
     def _log_results(self) -> None:
         if self._renders:
