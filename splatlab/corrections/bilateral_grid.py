@@ -14,7 +14,7 @@ from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, reference
 from splatlab.ops.bilagrid.launch import MAX_LEVELS
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
-from splatlab.ops.bilagrid.tile import Grid, slice_tile
+from splatlab.ops.bilagrid.tile import Grid, checked_gradient, slice_tile
 from splatlab.ops.camera_response import Inputs
 from splatlab.settings import FIXED, SPLATS, STEPS
 
@@ -189,9 +189,7 @@ def _slice_cuda(
     inputs = (grid, rgb.contiguous()[None], None, None, None, window)
 
     def pullback(d_corrected: Tensor) -> Tensor:
-        if d_corrected.shape != rgb.shape:
-            raise SplatlabError(f"A gradient {d_corrected.shape} does not fit colours {rgb.shape}.")
-        return cuda.slice_backward(*inputs, d_corrected.contiguous(), d_grid)[0]
+        return cuda.slice_backward(*inputs, checked_gradient(d_corrected, rgb), d_grid)[0]
 
     return cuda.slice_forward(*inputs)[0], pullback
 

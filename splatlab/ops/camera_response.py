@@ -22,7 +22,7 @@ from torch import Tensor
 
 from splatlab.ops import staged
 from splatlab.ops.bilagrid.reference import Window
-from splatlab.ops.kernel import Kernel
+from splatlab.ops.kernel import Kernel, address_of
 
 WIDTH, SUMS = 4, 4
 _SATURATED = 253  # JPEG leaves clipped areas a little below 255
@@ -62,9 +62,8 @@ class Inputs(NamedTuple):
     exposure: Row
     lens: Row
     window: Window
-    rows: Tensor | None = (
-        None  # [2] int32. In CUDA, take the rows that lie so many after those two.
-    )
+    # [2] int32. In CUDA, take the rows that lie so many after those two.
+    rows: Tensor | None = None
 
     def packed(self, rgb: Tensor) -> bytes:
         """For a kernel that corrects `rgb [h, w, 3]`. A launch cannot check what is in a struct."""
@@ -78,9 +77,8 @@ class Inputs(NamedTuple):
             kind = (torch.uint8 if tensor is photo else torch.float32, rgb.device, True)
             if tensor is not None and (tensor.dtype, tensor.device, tensor.is_contiguous()) != kind:
                 raise ValueError(f"a response needs contiguous {kind[0]} tensors on {rgb.device}")
-        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         rows = staged.argument(ROWS, (0, 0) if self.rows is None else self.rows)
-        return INPUTS.pack(*addresses, rows, *self.window)
+        return INPUTS.pack(*map(address_of, tensors), rows, *self.window)
 
 
 def radial_basis(window: Window, width: int, height: int, like: Tensor) -> Tensor:

@@ -62,6 +62,11 @@ def sm_count(device: torch.device) -> int:
     return _properties(device).multi_processor_count
 
 
+def address_of(tensor: Tensor | None) -> int:
+    """For a pointer within a struct."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class Kernel:
     """The function `extern "C" __global__ void name(...)` in `file`, with macros `defines`.
 

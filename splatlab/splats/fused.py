@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from splatlab.geometry.camera import Camera, Poses
-from splatlab.ops.kernel import Kernel
+from splatlab.ops.kernel import Kernel, address_of
 from splatlab.ops.screen import COLUMNS
 from splatlab.splats import compact
 from splatlab.splats.backend import (
@@ -280,7 +280,7 @@ def _storage(gaussians: Gaussians) -> dict[str, int]:
 
 
 def _fields(tensors: Sequence[Tensor | None]) -> bytes:
-    return _FIELDS.pack(*map(_address, tensors))
+    return _FIELDS.pack(*map(address_of, tensors))
 
 
 def _lagging(lag: Lag | None) -> tuple[Tensor | None, bytes, bytes, bytes]:
@@ -293,11 +293,7 @@ def _lagging(lag: Lag | None) -> tuple[Tensor | None, bytes, bytes, bytes]:
 
 def _statistics(state: SplatState) -> bytes:
     others = map(state.added_statistics.get, ("gradient", "weight", "error", "radius"))
-    return _STATISTICS.pack(*map(_address, (state.stats, *others)))
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return _STATISTICS.pack(*map(address_of, (state.stats, *others)))
 
 
 def _params(gaussians: Gaussians, device: torch.device) -> bytes:

@@ -65,6 +65,18 @@ def take_steps(module, steps):
     return torch.stack([record.losses for record in records])
 
 
+def record_launches(monkeypatch):
+    """A list that gains every kernel called from here on."""
+    kernels, call = [], Kernel.__call__
+
+    def recorded(kernel, *arguments, **options):
+        kernels.append(kernel)
+        call(kernel, *arguments, **options)
+
+    monkeypatch.setattr(Kernel, "__call__", recorded)
+    return kernels
+
+
 def check_against_eager(module, steps, *overrides):
     """To the bit on the CPU. On a GPU, atomics round differently and Adam magnifies that."""
     device = module.model.device
@@ -121,16 +133,11 @@ def test_recordings_of_several_shapes_follow_each_photos_alpha_and_mask(device, 
 
 @pytest.mark.parametrize("launch", ["eager", "graph"])
 def test_the_backward_pass_saves_work_by_default(device, monkeypatch, launch):
-    module, saves = build(device, f"kernels.launch={launch}"), []
-    call = Kernel.__call__
-
-    def noted(kernel, *arguments, **options):
-        if kernel.name == "blend_backward":
-            saves.append(kernel.defines["TENSOR_CORES"] and kernel.defines["SKIP_HIDDEN"])
-        call(kernel, *arguments, **options)
-
-    monkeypatch.setattr(Kernel, "__call__", noted)
+    module = build(device, f"kernels.launch={launch}")
+    kernels = record_launches(monkeypatch)
     assert take_steps(module, 2).isfinite().all()
+    backward = [kernel.defines for kernel in kernels if kernel.name == "blend_backward"]
+    saves = [defines["TENSOR_CORES"] and defines["SKIP_HIDDEN"] for defines in backward]
     assert set(saves) == {True} and module.summary()["launch"]["mode"] == launch
 
 
@@ -173,11 +180,10 @@ def test_graphs_stay_only_if_the_splats_could_double_beside_them(device, monkeyp
 
 
 def test_exposure_and_the_grid_share_their_passes(device, monkeypatch):
-    module, launched, call = build(device, *CORRECTED), [], Kernel.__call__
-    monkeypatch.setattr(
-        Kernel, "__call__", lambda k, *a, **o: launched.append(k.name) or call(k, *a, **o)
-    )
+    module = build(device, *CORRECTED)
+    kernels = record_launches(monkeypatch)
     take_steps(module, 2)
+    launched = [kernel.name for kernel in kernels]
     assert "lattice_backward" in launched and "response_backward" not in launched
     assert module.model.response.exposures.any()
 
@@ -193,14 +199,12 @@ def test_splats_that_outgrow_a_buffer_lose_no_step(device, monkeypatch, sizes):
 def test_an_ordinary_step_neither_waits_nor_launches_its_kernels_one_by_one(device, monkeypatch):
     module = build(device, GRAPH, *CORRECTED, "data.grid=2")
     take_steps(module, 2)
-    batches, launched, call = [module.data.batch(step) for step in range(2, 7)], [], Kernel.__call__
-    monkeypatch.setattr(
-        Kernel, "__call__", lambda k, *a, **o: launched.append(k.name) or call(k, *a, **o)
-    )
+    batches = [module.data.batch(step) for step in range(2, 7)]
+    kernels = record_launches(monkeypatch)
     with module.running_ahead(), NoTransfers(), refusing_to_wait(device):
         for batch in batches:
             module.update(batch)
-    assert launched == ["store_words"] * 5
+    assert [kernel.name for kernel in kernels] == ["store_words"] * 5
 
 
 @contextmanager

@@ -17,8 +17,12 @@ from tests.splats.test_fused import CAMERAS, COUNT, step
 
 CPU = torch.device("cpu")
 FAST_SH = {"learning_rates": (*cases.RATES[:5], 0.25)}  # far above what float16 resolves
-NOTHING_ELSE = {"noise": None, "opacity_regularizer": 0.0, "scale_regularizer": 0.0}
-NOTHING_ELSE |= {"waits_whole": True}
+NOTHING_ELSE = {
+    "noise": None,
+    "opacity_regularizer": 0.0,
+    "scale_regularizer": 0.0,
+    "waits_whole": True,
+}
 BOTH = {"compact": True, "lazy": True}
 
 

@@ -116,11 +116,13 @@ def _corrections(
             scene, config.response, config.exposure, config.vignetting, like, use_cuda
         )
     if config.bilagrid:
-        photos, variant = len(scene.train_ids), (kernels.bilagrid is Op.cuda, kernels.tensor_cores)
+        photos, use_cuda = len(scene.train_ids), kernels.bilagrid is Op.cuda
         if any(photo.cut for photo in scene.photos):
-            parts["grids"] = SharedGrids(scene, config.grids, like, *variant)
+            parts["grids"] = SharedGrids(scene, config.grids, like, use_cuda, kernels.tensor_cores)
         else:
-            parts["grids"] = GridCorrection(photos, config.grids, like.device, like.dtype, *variant)
+            parts["grids"] = GridCorrection(
+                photos, config.grids, like.device, like.dtype, use_cuda, kernels.tensor_cores
+            )
     for name, part in given.items():
         parts[f"corrections.{name}"] = as_correction(name, part, len(scene.train_ids), like)
     return parts

@@ -217,8 +217,9 @@ class StepQueue:
         made.append(step)
         if not self._entries:
             self._size_for(plan.views[0])
-        buffers = (self._sizes, self._status, self._has_spare_memory())
-        staged = StagedStep(self._model, plan, inputs, *buffers)
+        staged = StagedStep(
+            self._model, plan, inputs, self._sizes, self._status, self._has_spare_memory()
+        )
         return self._entries.setdefault(inputs.shape, _Entry(staged))
 
     def _size_for(self, view: View) -> None:

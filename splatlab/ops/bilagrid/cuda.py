@@ -38,7 +38,7 @@ def slice_forward(
 ) -> Tensor:
     """With no `xy`, pixels lie on the lattice of `window`. With no `index`, image i has grid i."""
     out = torch.empty_like(rgb)
-    if launches := _lattice_launches(grids, rgb, index, xy, offsets, window):
+    if launches := lattice_launches(grids, rgb, index, xy, offsets, window):
         lattice_forward(launches[0], grids, rgb, out, index, offsets)
     elif rgb.numel():
         points = _Points(grids, rgb, index, xy, offsets, window)
@@ -59,7 +59,7 @@ def slice_backward(
 ) -> Tensor:
     """Adds to `d_grids`, writes `d_xy` if it is given, and returns the gradient of `rgb`."""
     d_rgb = torch.empty_like(rgb)
-    if launches := _lattice_launches(grids, rgb, index, xy, offsets, window):
+    if launches := lattice_launches(grids, rgb, index, xy, offsets, window):
         lattice_backward(launches[1], grids, rgb, d_out, d_grids, d_rgb, index, offsets)
     elif rgb.numel():
         points = _Points(grids, rgb, index, xy, offsets, window)
@@ -137,7 +137,7 @@ def adam_step(
     )
 
 
-def _lattice_launches(
+def lattice_launches(
     grids: Tensor,
     rgb: Tensor,
     index: Tensor | None,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda
-from splatlab.ops.bilagrid.launch import Problem, plan
 from splatlab.ops.bilagrid.reference import Window
 from splatlab.ops.camera_response import Inputs
 
@@ -32,9 +32,8 @@ def slice_tile(
 
     The grid must have at most `MAX_LEVELS`.
     """
-    rgb, (height, width, _) = rgb.contiguous(), rgb.shape
-    _, _, levels, nodes_y, nodes_x = grid.values.shape
-    launches = plan(Problem((levels, nodes_y, nodes_x), 1, height, width, window), rgb.device)
+    rgb = rgb.contiguous()
+    launches = cuda.lattice_launches(grid.values, rgb[None], None, None, None, window)
     if launches is None:
         raise ValueError(f"the lattice kernels cannot take grids of {list(grid.values.shape)}")
     forward, backward = launches
@@ -43,9 +42,7 @@ def slice_tile(
     cuda.lattice_forward(forward, grid.values, rgb, corrected, index, None, response=response)
 
     def pullback(grad: Tensor) -> Tensor:
-        if grad.shape != rgb.shape:
-            raise ValueError(f"a gradient {list(grad.shape)} does not fit {list(rgb.shape)}")
-        grad = grad.contiguous()
+        grad = checked_gradient(grad, rgb)
         d_rgb = grad if in_place else torch.empty_like(rgb)
         tensors = (grid.values, rgb, grad, grid.gradients, d_rgb, index, None)
         cuda.lattice_backward(
@@ -58,3 +55,10 @@ def slice_tile(
         return d_rgb
 
     return corrected, pullback
+
+
+def checked_gradient(grad: Tensor, rgb: Tensor) -> Tensor:
+    """`grad`, as a kernel may read it beside `rgb`."""
+    if grad.shape != rgb.shape:
+        raise SplatlabError(f"A gradient {grad.shape} does not fit colours {rgb.shape}.")
+    return grad.contiguous()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from splatlab.errors import SplatlabError
 from splatlab.ops import camera_response
 from splatlab.ops.bilagrid import reference
 from splatlab.ops.bilagrid.reference import Window
@@ -79,3 +80,11 @@ def test_a_colour_that_float16_cannot_hold_leaves_the_gradient_finite(kernel_dev
     grid, rgb[3, 5] = Grid(grids, torch.zeros_like(grids)), 1e5
     slice_tile(grid, rgb, WINDOW, tensor_cores=True)[1](grad)
     assert grid.gradients.isfinite().all()
+
+
+def test_a_gradient_of_another_shape_is_refused(kernel_device):
+    values = torch.zeros(1, 12, 2, 2, 2, device=kernel_device)
+    rgb = values.new_zeros(4, 5, 3)
+    _, pullback = slice_tile(Grid(values, torch.zeros_like(values)), rgb, WINDOW)
+    with pytest.raises(SplatlabError, match="does not fit colours"):
+        pullback(rgb[1:])
