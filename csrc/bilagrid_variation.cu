@@ -3,6 +3,7 @@
 // A volume is one channel of one grid, [L, H, W]. `kx`, `ky` and `kz` are one over the number of
 // neighbouring pairs along each axis.
 #include "staged.cuh"
+#include "warp.cuh"
 
 #ifndef RUN
 #define RUN 4  // consecutive values that a thread loads at once; divides W
@@ -15,7 +16,7 @@ struct alignas(4 * RUN) Run {
 // The sum over the block, in its first thread. Call it once between barriers.
 __device__ inline float block_sum(float value) {
     __shared__ float warps[32];
-    for (int gap = 16; gap > 0; gap /= 2) value += __shfl_xor_sync(0xffffffffu, value, gap);
+    value = warp_sum(value);
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
     if (threadIdx.x == 0)

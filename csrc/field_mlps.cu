@@ -1,6 +1,7 @@
 // The radiance field's two MLPs on tensor cores, as one kernel each way. A warp takes 16 samples at a
 // time, and their activations never leave its registers: the backward pass computes them again.
 #include "density.cuh"
+#include "fast_math.cuh"
 #include "layer.cuh"
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_ROWS = WARPS * SLAB_ROWS;

@@ -2,8 +2,6 @@
 #pragma once
 #include <cuda_fp16.h>
 
-#include "fast_math.cuh"
-
 // A lane's share of an 8 × 8 matrix: two neighbours in one row, from (`tile_row`, `tile_column`) on.
 using Tile = unsigned;
 

@@ -1,10 +1,10 @@
 // directions[i] = points[i] - centers[camera_ids[i]], and its gradient in the centres.
+#include "warp.cuh"
 
 #ifndef ROWS
 #define ROWS 16  // a thread's rows: all their loads are in flight at once
 #endif
 
-constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int NO_CAMERA = 0x7fffffff;
 
 // Reads the ids of the rows `first + k * stride`. Rows past the end get NO_CAMERA.
@@ -75,8 +75,7 @@ extern "C" __global__ void sum_by_camera(const float* __restrict__ grad_directio
       float sum = 0;
 #pragma unroll
       for (int k = 0; k < ROWS; ++k) sum += camera[k] == next ? grad[k][axis] : 0;
-#pragma unroll
-      for (int flip = 16; flip; flip /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, flip);
+      sum = warp_sum(sum);
       if (lane == axis) mine = sum;
     }
     if (lane < 3) atomicAdd(grad_centers + 3ll * next + lane, -mine);
