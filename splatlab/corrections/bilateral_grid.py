@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from splatlab.corrections.base import Crop, Pullback, Recordable, StepEnd
+from splatlab.data.limits import MAX_SIDE
 from splatlab.errors import SplatlabError
 from splatlab.ops.bilagrid import cuda, reference
-from splatlab.ops.bilagrid.launch import MAX_LEVELS
+from splatlab.ops.bilagrid.launch import Problem, plan
 from splatlab.ops.bilagrid.reference import AdamRates, AdamState, Window
 from splatlab.ops.bilagrid.tile import Grid, checked_gradient, slice_tile
 from splatlab.ops.camera_response import Inputs
@@ -68,8 +69,11 @@ class GridCorrection(Recordable):
             steps=grids.new_zeros(num_photos, 12),
             drift=torch.zeros_like(grids[0]),
         )
-        self._slice = _slice_cuda if use_cuda else _slice_torch
-        self.is_on_lattice = use_cuda and config.levels <= MAX_LEVELS  # `apply` takes a response
+        shape = (config.levels, config.height, config.width)
+        largest = Problem(shape, 1, MAX_SIDE, MAX_SIDE, Window(MAX_SIDE, MAX_SIDE))
+        # Whether the lattice kernels take every photo. Only then does `apply` take a response.
+        self.is_on_lattice = use_cuda and plan(largest, grids.device) is not None
+        self._slice_elsewhere = _slice_cuda if use_cuda else _slice_torch
         self._tensor_cores = tensor_cores
         self._adam_step = cuda.adam_step if use_cuda else reference.adam_step
         self._photo_ids: Sequence[int] = ()
@@ -80,8 +84,8 @@ class GridCorrection(Recordable):
             self.eager_setting = "kernels.bilagrid=torch"
         elif config.update is GridUpdate.all:
             self.eager_setting = "model.grids.update=all"
-        elif config.levels > MAX_LEVELS:  # then tiles do not add their gradients atomically
-            self.eager_setting = f"model.grids.levels={config.levels}"
+        elif not self.is_on_lattice:  # then tiles do not add their gradients atomically
+            self.eager_setting = f"grids of {config.width}×{config.height}×{config.levels}"
 
     @property
     def grids(self) -> Tensor:
@@ -116,7 +120,7 @@ class GridCorrection(Recordable):
             photo = self._photo_ids[slot]
             grid = Grid(self.grids[photo : photo + 1], self._own_gradient(photo))
         if not self.is_on_lattice:
-            return self._slice(grid.values, grid.gradients, rgb, crop.window)
+            return self._slice_elsewhere(grid.values, grid.gradients, rgb, crop.window)
         in_place = self.staged is not None  # then no user's loss can hold the gradient
         return slice_tile(grid, rgb, crop.window, response, self._tensor_cores, in_place)
 

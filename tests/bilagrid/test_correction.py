@@ -3,6 +3,7 @@ import torch
 
 from splatlab.corrections.base import Crop, StepEnd
 from splatlab.corrections.bilateral_grid import GridConfig, GridCorrection, GridUpdate
+from splatlab.data.limits import MAX_SIDE
 from splatlab.errors import SplatlabError
 from splatlab.geometry.camera import Box
 from splatlab.ops.bilagrid.reference import identity_grids, total_variation
@@ -21,8 +22,8 @@ def end_step(correction, *arguments, **options):
     return penalty
 
 
-def make(update, device="cpu", dtype=torch.float64, use_cuda=False):
-    config = GridConfig(width=4, height=3, warmup_steps=2, update=update)
+def make(update, device="cpu", dtype=torch.float64, use_cuda=False, **sizes):
+    config = GridConfig(**{"width": 4, "height": 3, **sizes}, warmup_steps=2, update=update)
     correction = GridCorrection(4, config, device, dtype, use_cuda)
     noise = torch.randn(correction.grids.shape, generator=torch.Generator().manual_seed(0))
     correction.grids.add_(0.1 * noise.to(device))
@@ -80,6 +81,20 @@ def test_kernels_follow_the_torch_path(kernel_device, update):
         assert_near(*results, 1e-4)
     assert_near(ours.state_dict().values(), reference.state_dict().values(), 1e-3)
     assert_near([ours.grids.cpu() - start], [reference.grids - start], 1e-3)
+
+
+@pytest.mark.parametrize("sizes", [{"levels": 17}, {"width": 40_001, "height": 2, "levels": 2}])
+def test_grids_beyond_the_lattice_kernels_take_the_largest_photos(kernel_device, sizes):
+    crop = Crop(Box(0, 0, 1, 14), (MAX_SIDE, 14))
+    rgb, weights = random_rgb(14, 1, levels=sizes["levels"]), torch.randn(14, 1, 3)
+    results = []
+    for use_cuda in (False, True):
+        correction = make(GridUpdate.own, kernel_device, torch.float32, use_cuda, **sizes)
+        correction.begin([1])
+        out, pullback = correction.apply(0, rgb.to(kernel_device), crop)
+        results.append([out, pullback(weights.to(kernel_device)), *correction.tile_sums()])
+    assert_near(*results, 1e-4)
+    assert correction.eager_setting.endswith(f"×{sizes['levels']}")
 
 
 @each_update

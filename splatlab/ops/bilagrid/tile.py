@@ -30,7 +30,7 @@ def slice_tile(
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The corrected colours, and a pullback that also adds to the grid's gradient and the sums.
 
-    The grid must have at most `MAX_LEVELS`.
+    The lattice kernels must take the grid and the window: see `launch.plan`.
     """
     rgb = rgb.contiguous()
     launches = cuda.lattice_launches(grid.values, rgb[None], None, None, None, window)
