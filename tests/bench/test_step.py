@@ -7,6 +7,7 @@ from splatlab.bench.command import main
 from splatlab.data.demo import DemoOptions, demo_scene
 from splatlab.data.load import load_scene
 from splatlab.data.options import SceneOptions
+from splatlab.models.splat.data_module import TileDataModule
 
 
 def test_the_step_benchmark_has_a_row_for_each_variant(tmp_path):
@@ -16,6 +17,19 @@ def test_the_step_benchmark_has_a_row_for_each_variant(tmp_path):
     rows = json.loads((tmp_path / "step.json").read_text())["rows"]
     assert [(row["grid"], row["num_gaussians"]) for row in rows] == [(1, 50), (2, 50)]
     assert [row["step_ms"]["samples"] for row in rows] == [1, 1]
+
+
+def test_no_timed_step_prepares_a_view_that_the_run_keeps(tmp_path, monkeypatch):
+    prepare, at_steps = TileDataModule._train_view, []
+
+    def noting_the_step(data, sample):
+        at_steps.append(data.trainer.lightning_module.model.steps_done)
+        return prepare(data, sample)
+
+    monkeypatch.setattr(TileDataModule, "_train_view", noting_the_step)
+    demo = ["data.demo.views=40", "data.demo.size=16", "strategy.max_gaussians=50", "logger=csv"]
+    assert main(["step", *demo, "--vary", "seed=0", "--steps", "1", "--out", str(tmp_path)]) == 0
+    assert len(at_steps) > 30 and max(at_steps) < 20
 
 
 def test_a_scaled_scene_keeps_its_frame(tmp_path):
