@@ -43,8 +43,8 @@ def write_video(
         ):
             rate = Fraction(fps).limit_denominator(1001)
             stream = file.add_stream("libx264", rate, {"crf": "18"})
-            stream.width, stream.height, stream.pix_fmt = *size, "yuv420p"
             codec = stream.codec_context
+            codec.width, codec.height, codec.pix_fmt = *size, "yuv420p"
             codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
             file.start_encoding()
             for image in images:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
@@ -63,8 +63,10 @@ def stage_video(path: Path, staging: Staging, wanted: int | None) -> list[Staged
 def _opened(path: Path) -> "InputContainer":
     import av
 
+    # Cameras write tags that are not UTF-8. PyAV 18, the last for Python 3.11, must be told so.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
     try:
-        file = av.open(path.absolute(), metadata_errors="replace")
+        file = av.open(path.absolute(), "r", **lenient)
     except av.FFmpegError as error:
         raise SplatlabError(f"{path} cannot be read as a video: {error.strerror}.") from error
     streams = file.streams.video
@@ -76,7 +78,7 @@ def _decoded(file: "InputContainer") -> Iterator["VideoFrame"]:
     import av
 
     stream, damaged = file.streams.video[0], 0
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     for packet in file.demux(stream):
         try:
             yield from packet.decode()

@@ -67,7 +67,7 @@ def write_video(path, images, rotation=0, options=None):
         from av import VideoFrame
 
         stream = file.add_stream("libx264", 30, {"crf": "14", "preset": "ultrafast"})
-        stream.width, stream.height = images[0].size
+        stream.codec_context.width, stream.codec_context.height = images[0].size
         stream.set_display_rotation(rotation)
         for image in images:
             file.mux(stream.encode(VideoFrame.from_image(image)))

@@ -198,6 +198,14 @@ def test_the_sharp_frame_of_each_stretch_is_picked_and_turned(tmp_path, staging)
     assert_shows(staging.images / staged[0].name, PICTURE)
 
 
+def test_a_video_whose_tags_are_not_utf8_opens(tmp_path, staging):
+    path = write_video(tmp_path / "a.mp4", [PICTURE] * 3)
+    content = path.read_bytes()
+    assert b"VideoHandler" in content
+    path.write_bytes(content.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert len(stage_video(path, staging, None)) == 3
+
+
 def test_a_video_that_was_cut_off_gives_what_it_has(tmp_path, staging):
     frames = [Image.fromarray(mottled(seed, (96, 160))) for seed in range(20)]
     path = write_video(tmp_path / "a.mp4", frames, options={"movflags": "+faststart"})
