@@ -151,7 +151,7 @@ struct Before {
     }
 
     __device__ float3 pull(const Pixel& pixel, float3 d) { return response.pull(pixel, d); }
-    __device__ void flush() const { response.flush(); }
+    __device__ void flush(float4* scratch) const { response.flush((Response::WarpSums*)scratch); }
 };
 #else
 struct Before {
@@ -164,7 +164,7 @@ struct Before {
     __device__ void load(int, int, int) {}
     __device__ Pixel at(int, int, float3 rgb) const { return {rgb}; }
     __device__ float3 pull(const Pixel&, float3 d) { return d; }
-    __device__ void flush() const {}
+    __device__ void flush(float4*) const {}
 };
 #endif
 
@@ -267,7 +267,8 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 || RESPONSE ? 3 : 4
     if (p.x.count <= 0 || p.y.count <= 0) return;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     float4* own_table = table + warp * ROWS * ROW_STRIDE;
-    NodeSums sums(table + blockDim.x / 32 * ROWS * ROW_STRIDE + warp * STAGE_SIZE);
+    float4* stages = table + blockDim.x / 32 * ROWS * ROW_STRIDE;
+    NodeSums sums(stages + warp * STAGE_SIZE);
     rgb += 3 * (p.pixel + lane);
     d_out += 3 * (p.pixel + lane);
     d_rgb += 3 * p.pixel + lane;
@@ -316,5 +317,5 @@ extern "C" __global__ void __launch_bounds__(128, LEVELS > 8 || RESPONSE ? 3 : 4
     __syncthreads();
     if (d_index) d_grids += (d_index[blockIdx.z] - index[blockIdx.z]) * 12 * LEVELS * H * W;
     if (p.valid) flush_table(table, d_grids, p);
-    before.flush();
+    before.flush(stages);  // any more shared memory would cost a T4 one block of its four
 }

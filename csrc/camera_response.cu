@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) response_backward(
     Response response(inputs);
     for (int pixel = blockIdx.x * THREADS + threadIdx.x; pixel < pixels; pixel += gridDim.x * THREADS)
         d_rgb[pixel] = response.pull(response.at(pixel, columns, rgb), d_out[pixel]);
-    response.flush();
+    __shared__ Response::WarpSums partial[THREADS / 32];
+    response.flush(partial);
 }
 
 // One block. The first `photos` rows are exposures, and the rest lenses. It clears the sums.

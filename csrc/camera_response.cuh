@@ -94,9 +94,10 @@ struct Response {
         return {of_channel(0, d_out.x), of_channel(1, d_out.y), of_channel(2, d_out.z)};
     }
 
-    // With the whole block, of at most 8 warps: add the threads' sums to the rows'.
-    __device__ __forceinline__ void flush() const {
-        __shared__ float partial[8][ALL_SUMS];
+    using WarpSums = float[ALL_SUMS];
+
+    // With the whole block: add the threads' sums to the rows'. `partial` is shared, with one for each warp.
+    __device__ __forceinline__ void flush(WarpSums* partial) const {
         const int lane = threadIdx.x % 32, held = folded_index<ALL_SUMS>(lane);
         const float of_warp = warp_fold(sums, lane);
         if (held >= 0) partial[threadIdx.x / 32][held] = of_warp;

@@ -8,6 +8,8 @@ import torch
 from splatlab.errors import SplatlabError
 from splatlab.files import resource_dir
 from splatlab.ops import kernel
+from splatlab.ops.bilagrid.launch import DEFAULT_SHAPES, Problem
+from splatlab.ops.bilagrid.reference import Window
 from splatlab.ops.compiler import compile_cubin
 from splatlab.ops.signature import SIGNATURE, without_comments
 from tests.ops.occupancy import LIMITS, Usage, usage_of
@@ -46,9 +48,13 @@ def test_the_default_recipes_backward_pass_suits_every_gpu_too(arch):
 
 @pytest.mark.parametrize("arch", LIMITS)
 def test_the_default_recipes_bilateral_grid_suits_every_gpu_too(arch):
+    """These kernels alone take shared memory whose size their launch gives."""
     cubin = compile_cubin("bilagrid_lattice.cu", arch, RESPONSE=1, TENSOR_CORES=1)
-    for name in ("lattice_forward", "lattice_backward"):
-        assert usage_of(cubin, name).resident_warps(LIMITS[arch]) >= FEWEST_WARPS
+    problem = Problem((8, 16, 16), 1, 840, 1297, Window(1297, 840))
+    for backward, name in enumerate(("lattice_forward", "lattice_backward")):
+        own, launch = usage_of(cubin, name), problem.launch(DEFAULT_SHAPES[backward], backward)
+        usage = Usage(launch.threads, own.registers, own.shared + launch.shared)
+        assert usage.resident_warps(LIMITS[arch]) >= FEWEST_WARPS, (name, usage)
 
 
 def test_occupancy_is_limited_by_shared_memory_or_registers():
