@@ -46,6 +46,7 @@ class Run:
     starts: list[dict[str, Any]] = field(default_factory=list)  # of provenance.json
     rescored_by: str = ""  # the command whose scores have replaced its own
     file: str = ""  # if it is no run, but the scores of this splat file
+    left_open: dict[str, None] | None = None  # if it never started: the keys that `settings` lacks
 
     @property
     def protocol(self) -> str:
@@ -91,6 +92,8 @@ def _read(folder: RunFolder) -> Run | None:
     record = JobRecord.read(folder.path) if is_job else JobRecord({}, {}, "running")
     settings, overrides = _as_run(record, config)
     run = Run(folder, settings, overrides if is_job else None, "done")
+    if not config:
+        run = replace(run, left_open={k: v for k, v in flattened(record.experiment) if v is None})
     if not folder.metrics.exists():
         status = "unfinished" if record.status in _NO_REASON else record.status
         return replace(run, status=status, reason=record.reason or _NO_REASON[record.status])

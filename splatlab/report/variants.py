@@ -122,6 +122,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def _alike(a: Run, b: Run, but: Iterable[str] = ("seed",)) -> bool:
     """A key that only one has is idle, or from a later release, unless it is a further loss's."""
     first, second = a.settings, b.settings
+    if a.left_open is not None and b.left_open is not None:
+        first, second = a.left_open | first, b.left_open | second
     if any(key.startswith("model.losses.") for key in first.keys() ^ second.keys()):
         return False
     return all(first[key] == second[key] for key in first.keys() & second.keys() - {*but})

@@ -178,6 +178,12 @@ def test_a_sweep_with_no_finished_run_and_a_folder_with_none(tmp_path, capsys):
     assert [row["trouble"] for row in reported(tmp_path)] == ["1 skipped: needs a CUDA GPU"]
 
 
+def test_jobs_that_never_started_differ_by_a_setting_that_one_leaves_open(tmp_path):
+    for number, binning in enumerate([None, "cuda"]):
+        write_job(tmp_path / str(number), {"kernels.binning": binning}, "skipped", "no GPU")
+    assert [row["trouble"] for row in reported(tmp_path)] == ["1 skipped: no GPU"] * 2
+
+
 def test_names_stay_text_in_a_spreadsheet_markdown_latex_and_a_terminal(tmp_path, capsys):
     names = ["=1+1", "@a|<b>[c](d)\x1b[2J\n$\\frac$"]
     jobs = [({"data.path": "/-scene", "x": x}, {"psnr": 20 - i}) for i, x in enumerate(names)]
