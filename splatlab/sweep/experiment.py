@@ -4,7 +4,15 @@ import copy
 from contextlib import suppress
 from pathlib import Path
 
-from splatlab.config.convert import VARIANTS, Plain, flattened, target_of, to_plain, variant_class
+from splatlab.config.convert import (
+    VARIANTS,
+    Plain,
+    flattened,
+    from_plain,
+    target_of,
+    to_plain,
+    variant_class,
+)
 from splatlab.config.loader import CHDIR_CALLBACK
 from splatlab.config.schema import RunConfig
 from splatlab.data.tiling import ExactTiling, PerTileTiling
@@ -16,16 +24,22 @@ def experiment(config: Plain) -> Plain:
     """A plain config without the settings that only say where and how often it is written."""
     kept = copy.deepcopy(config)
     for key in marked(RunConfig, INCIDENTAL):
-        *parents, name = key.split(".")
-        node = kept
-        for parent in parents:
-            node = node.get(parent, {})
+        node, name = _holder(kept, key)
         node.pop(name, None)
     if kept.get("callbacks", {}).get("chdir") == {"_target_": CHDIR_CALLBACK}:
         del kept["callbacks"]["chdir"]
     if path := config["data"]["path"]:
         kept["data"]["path"] = str(Path(path).expanduser().absolute())
     return kept
+
+
+def written_like(config: RunConfig, settings: Plain) -> RunConfig:
+    """The experiment `settings`, written where and as often as `config` says."""
+    whole, own = copy.deepcopy(settings), to_plain(config)
+    for key in marked(RunConfig, INCIDENTAL):
+        node, name = _holder(whole, key)
+        node[name] = _holder(own, key)[0][name]
+    return from_plain(whole)
 
 
 def without_idle_settings(config: Plain) -> Plain:
@@ -52,6 +66,14 @@ def departures(config: Plain) -> Plain:
     usual = dict(flattened(defaults))
     usual["model.packed"] = config["model"].get("packed") or None  # true and None train alike
     return {key: value for key, value in flattened(config) if usual.get(key, ...) != value}
+
+
+def _holder(config: Plain, key: str) -> tuple[Plain, str]:
+    """The node that a dotted key is in, and its name there."""
+    *parents, name = key.split(".")
+    for parent in parents:
+        config = config.get(parent, {})
+    return config, name
 
 
 def _without(values: Plain, *keys: str) -> Plain:

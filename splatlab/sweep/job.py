@@ -26,6 +26,7 @@ from splatlab.errors import REQUEUE, SplatlabError, Stopped, require
 from splatlab.files import Outputs, numbered_paths, write_file
 from splatlab.run.console import console_logging
 from splatlab.run_folder import RunFolder
+from splatlab.sweep.experiment import written_like
 from splatlab.sweep.gpu_slots import claim_gpu
 from splatlab.sweep.job_record import FORMAT, JobFolders, JobRecord
 from splatlab.sweep.plan import Job
@@ -54,7 +55,10 @@ class Task:
         if self.gpus:
             claim_gpu(sweep, tuple(self.gpus))
 
-        typed, logger = JobRecord.read(path).overrides, config.logger
+        record = JobRecord.read(path)
+        if record.format < FORMAT and not config.overwrite:  # as the jobs that ran beside it
+            config = written_like(config, record.experiment)
+        typed, logger = record.overrides, config.logger
         name = " ".join(f"{key}={value}" for key, value in typed.items() if key in self.swept)
         logger = replace(logger, group=logger.group or sweep.name, name=logger.name or name or None)
         folder = RunFolder.at(path)

@@ -22,8 +22,8 @@ from splatlab.run_folder import SWEEP_FILE, RunFolder, is_our_config, remove_rep
 from splatlab.sweep.gpu_slots import visible_gpus
 from splatlab.sweep.hydra_app import HydraApp
 from splatlab.sweep.job import Task
-from splatlab.sweep.job_record import FORMAT, NAME, JobFolders, JobRecord
-from splatlab.sweep.outdated import warn_of_outdated_jobs
+from splatlab.sweep.job_record import NAME, JobFolders, JobRecord
+from splatlab.sweep.outdated import warn_of_mixed_releases, warn_of_outdated_jobs
 from splatlab.sweep.plan import Job, grid_jobs
 from splatlab.sweep.suite import with_scenes_listed
 
@@ -68,6 +68,7 @@ def multirun(composer: Composer, lines: Sequence[str]) -> Outcome:
         if combinations is None and shared.overwrite:
             _reset_trials(folders, swept)
     warn_of_outdated_jobs(folders.records)
+    warn_of_mixed_releases(folders.records)
     app.notify("on_multirun_start")
     task = Task(folders, {path: job.config for path, job in todo}, swept, gpus)
     try:
@@ -134,9 +135,8 @@ def _place(jobs: Sequence[Job], folders: JobFolders, hydra: DictConfig) -> list[
     for number, job in enumerate(jobs):
         earlier = folders.find(job.record, uses_own_files, even_if_altered=job.config.overwrite)
         path = earlier[0] if earlier else folders.create(job.record, number, job.folder_name)
-        placed[path], run = job, RunFolder(path)
-        has_nothing = not run.checkpoint.exists() and not run.metrics.exists()
-        if job.config.overwrite or (has_nothing and folders.records[path].format < FORMAT):
+        placed[path] = job
+        if job.config.overwrite:
             afresh |= dict.fromkeys(earlier, (job.record, job.config))
     _reset(folders.sweep, afresh)
     for spare in afresh.keys() - placed.keys():  # it was altered, and its job has run since

@@ -1,4 +1,4 @@
-"""Finished jobs whose scene has changed since they ran."""
+"""Jobs that no longer compare with new ones, since their scene or their recipe has changed."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ from splatlab.data.options import SceneOptions
 from splatlab.errors import SplatlabError
 from splatlab.run.console import muted
 from splatlab.run_folder import RunFolder
+from splatlab.sweep.job_record import FORMAT, NAME, JobRecord
 
 log = logging.getLogger(__name__)
 
@@ -38,4 +39,15 @@ def warn_of_outdated_jobs(jobs: Iterable[Path]) -> None:
             "The scene's photos or cameras have changed since these jobs finished, so their scores "
             "are out of date: %s. Run them again with overwrite=true.",
             listing(outdated, 20),
+        )
+
+
+def warn_of_mixed_releases(jobs: Iterable[Path]) -> None:
+    formats = {job: JobRecord.read(job).format for job in jobs if (job / NAME).exists()}
+    old = [job.name for job, format in formats.items() if format < FORMAT]
+    if old and len(old) < len(formats):
+        log.warning(
+            "These jobs have the recipes of release 0.1.0, and the others have today's, which "
+            "may train differently: %s. To compare them, run all again with overwrite=true.",
+            listing(old, 20),
         )

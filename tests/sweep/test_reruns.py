@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from splatlab.cli import main
+from splatlab.config.convert import read_yaml
 from splatlab.errors import SplatlabError, Stopped
 from splatlab.files import Outputs
 from splatlab.sweep import job as sweep_job
@@ -59,6 +60,28 @@ def test_a_sweep_of_the_release_reports_and_goes_on(release, capsys):
 
     assert main(RELEASE_COMMAND.split()) == 0
     assert "4 of 4 jobs are finished already" in capsys.readouterr().out
+
+
+def test_a_job_that_the_release_never_started_keeps_its_recipe(release, caplog):
+    record = json.loads((release / "2/job.json").read_text()) | {"status": "pending"}
+    shutil.rmtree(release / "2")
+    (release / "2").mkdir()
+    (release / "2/job.json").write_text(json.dumps(record))
+
+    assert main([*RELEASE_COMMAND.split(), "trainer.checkpoint_every=3"]) == 0
+    ran, sibling = (read_yaml(release / job / "config.yaml") for job in "21")
+    assert ran["strategy"]["_target_"] == sibling["strategy"]["_target_"]
+    assert not ran["model"]["exposure"] and ran["trainer"]["checkpoint_every"] == 3
+    assert finished(release) == list("0123") and "recipes of release" not in caplog.text
+
+
+def test_jobs_that_join_those_of_the_release_get_a_warning(release, monkeypatch, caplog):
+    monkeypatch.setattr(sweep_job, "train", lambda _: None)
+    main([*RELEASE_COMMAND.split(), "seed=7"])
+    assert "which may train differently: 0, 1, 2, 3." in caplog.text
+    caplog.clear()
+    main([*RELEASE_COMMAND.split(), "overwrite=true"])
+    assert "recipes of release" not in caplog.text
 
 
 def test_no_result_outlasts_an_overwrite_that_is_stopped(release, monkeypatch):
