@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from splatlab.splats.statistics import Statistic
     from splatlab.splats.strategies.base import StepContext, Strategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Camera",
     "Correction",
