@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, cast
 
@@ -92,6 +92,10 @@ def flattened(values: Plain, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def value_at(values: Plain, key: str) -> Any:
+    return reduce(lambda node, name: node[name], key.split("."), values)
 
 
 def instantiate_all(key: str, nodes: Plain, *kinds: Any) -> dict[str, Any]:

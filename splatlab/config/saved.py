@@ -1,12 +1,11 @@
 """The config that a run saved, and what may differ from it when the run goes on."""
 
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from splatlab.checkpoint import read_config
-from splatlab.config.convert import VARIANTS, Plain, from_plain, read_yaml, to_plain
+from splatlab.config.convert import VARIANTS, Plain, from_plain, read_yaml, to_plain, value_at
 from splatlab.config.schema import RunConfig
 from splatlab.errors import SplatlabError
 from splatlab.run_folder import RunFolder, SavedRun
@@ -73,7 +72,7 @@ def check_compatible(config: RunConfig, saved: Plain | None = None) -> None:
         saved = _settings(run.checkpoint or RunFolder.at(str(config.resume)).config)
     now = to_plain(config)
     for key in (*marked(RunConfig, FIXED), *(f"{group}._target_" for group in VARIANTS)):
-        _check_same(key, _select(saved, key), _select(now, key))
+        _check_same(key, value_at(saved, key), value_at(now, key))
 
 
 def _check_same(key: str, before: Any, now: Any) -> None:
@@ -98,7 +97,3 @@ def _completed(values: Plain, source: Path) -> Plain:
         return to_plain(from_plain(values))
     except SplatlabError as error:
         raise SplatlabError(f"The config in {source} does not fit this splatlab: {error}") from None
-
-
-def _select(values: Plain, key: str) -> Any:
-    return reduce(lambda node, name: node[name], key.split("."), values)

@@ -11,6 +11,7 @@ from splatlab.config.convert import (
     from_plain,
     target_of,
     to_plain,
+    value_at,
     variant_class,
 )
 from splatlab.config.loader import CHDIR_CALLBACK
@@ -38,7 +39,7 @@ def written_like(config: RunConfig, settings: Plain) -> RunConfig:
     whole, own = copy.deepcopy(settings), to_plain(config)
     for key in marked(RunConfig, INCIDENTAL):
         node, name = _holder(whole, key)
-        node[name] = _holder(own, key)[0][name]
+        node[name] = value_at(own, key)
     return from_plain(whole)
 
 
