@@ -1,7 +1,6 @@
 """Two corrections of colour in one pass over a tile, which spares reading and writing it again."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from torch import Tensor
 
@@ -23,9 +22,13 @@ def passes(corrections: Sequence[Correction]) -> list[Correction]:
     result: list[Correction] = []
     for part in corrections:
         before = result[-1] if result else None
-        follows_response = isinstance(before, CameraResponse) and before.uses_cuda
-        if follows_response and isinstance(part, GridCorrection) and part.is_on_lattice:
-            result[-1] = _ResponseThenGrids(cast(CameraResponse, before), part)
+        if (
+            isinstance(before, CameraResponse)
+            and before.uses_cuda
+            and isinstance(part, GridCorrection)
+            and part.is_on_lattice
+        ):
+            result[-1] = _ResponseThenGrids(before, part)
         else:
             result.append(part)
     return result
