@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -42,7 +42,10 @@ def warn_of_outdated_jobs(jobs: Iterable[Path]) -> None:
         )
 
 
-def warn_of_mixed_releases(jobs: Iterable[Path]) -> None:
+def warn_of_mixed_releases(jobs: Mapping[Path, JobRecord]) -> None:
+    """`jobs` are as they were found. `overwrite=true` may since have renewed or removed some."""
+    if all(record.format >= FORMAT for record in jobs.values()):
+        return
     formats = {job: JobRecord.read(job).format for job in jobs if (job / NAME).exists()}
     old = [job.name for job, format in formats.items() if format < FORMAT]
     if old and len(old) < len(formats):
